@@ -1,0 +1,66 @@
+"""Federated learning when clients differ: in data, model, task, device and network."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unalike import methods, models, optimizers, parts, skews
+    from unalike.core.errors import InputError
+    from unalike.data.dataset import Dataset
+    from unalike.data.federation import Federation
+    from unalike.fleet import presets as fleets
+    from unalike.measures.profile import Profile, measure
+    from unalike.study.conformance import check_method
+    from unalike.study.federations import load, split
+    from unalike.study.runs import Run, resume, run
+
+__version__ = "0.1.0"
+__all__ = [
+    "Dataset",
+    "Federation",
+    "InputError",
+    "Profile",
+    "Run",
+    "check_method",
+    "fleets",
+    "load",
+    "measure",
+    "methods",
+    "models",
+    "optimizers",
+    "parts",
+    "resume",
+    "run",
+    "skews",
+    "split",
+]
+
+# Names are imported on first use, so that the command line starts without torch.
+_MODULES = {name: name for name in ("methods", "models", "optimizers", "parts", "skews")} | {
+    "fleets": "fleet.presets"
+}
+_HOMES = {
+    "Dataset": "data.dataset",
+    "Federation": "data.federation",
+    "InputError": "core.errors",
+    "Profile": "measures.profile",
+    "Run": "study.runs",
+    "check_method": "study.conformance",
+    "load": "study.federations",
+    "measure": "measures.profile",
+    "resume": "study.runs",
+    "run": "study.runs",
+    "split": "study.federations",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"unalike.{_MODULES[name]}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"unalike.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'unalike' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from unalike.cli.app import main
+
+main()

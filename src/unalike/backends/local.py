@@ -1,0 +1,93 @@
+"""Clients in this process: a thread for each core, and a stack at a time on each."""
+
+import ctypes
+import platform
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from unalike.core.assembly import Assembly
+from unalike.core.model import Model
+from unalike.core.replies import Replies, Reply
+from unalike.engine import stacking, wire
+from unalike.engine.exchange import TRAIN, Call, Request
+from unalike.engine.worker import Worker
+
+
+class LocalBackend:
+    """Messages are passed by reference, and counted at the size they would have as bytes.
+
+    Who shares a stack and the order of all sums depend on `width` alone, so that the number of
+    `workers` and their timing change no result.
+    """
+
+    def __init__(self, worker: Worker, assembly: Assembly, *, width: int, workers: int) -> None:
+        self.worker = worker
+        self._assembly, self._width, self._workers = assembly, width, workers
+        self._pool: ThreadPoolExecutor | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Hold the threads, and torch's settings for repeatable results, while the block lasts.
+
+        Each thread computes alone: torch's own threads slow down fivefold beside a busy process.
+        """
+        _keep_freed_memory()
+        with ExitStack() as stack:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+            if self.worker.setup.device.type == "cuda":
+                exact = {"enabled": True, "deterministic": True, "allow_tf32": False}
+                stack.enter_context(torch.backends.cudnn.flags(**exact))
+            if self._workers > 1:
+                self._pool = ThreadPoolExecutor(self._workers, "unalike")
+                stack.callback(setattr, self, "_pool", None)
+                stack.callback(self._pool.shutdown, cancel_futures=True)
+            yield
+
+    def exchange(self, request: Request) -> Replies:
+        setup, calls = self.worker.setup, request.calls
+        ids = [call.client for call in calls]
+        dealt = (len(setup.models), len(setup.optimizers), len(setup.schedules))
+        kinds = [(call.group, *[call.client % count for count in dealt]) for call in calls]
+        sizes = self.worker.federation.train.sizes[ids].tolist()
+        stacks = [[calls[k] for k in stack] for stack in stacking.stacks(kinds, sizes, self._width)]
+
+        def run(stack: list[Call]) -> Replies:
+            replies = self.answer(request, stack)
+            if request.task == TRAIN:
+                return wire.receive(replies, self._assembly)
+            return Replies(replies, self._assembly.channels)
+
+        each = self._pool.map if self._pool is not None and len(stacks) > 1 else map
+        return wire.join(each(run, stacks), ids, self._assembly)
+
+    def answer(self, request: Request, calls: Sequence[Call]) -> list[Reply]:
+        return self.worker.answer(request, calls)
+
+    def settle(self, accepted: Sequence[int], rejected: Sequence[int]) -> None:
+        self.worker.store.settle(accepted, rejected)
+
+    def end_round(self) -> None:
+        self.worker.store.forget_round()
+
+    def client_model(self, request: Request) -> Model:
+        return self.worker.model(request)
+
+    def snapshot(self) -> Any:
+        return self.worker.store.snapshot()
+
+    def restore(self, snapshot: Any) -> None:
+        self.worker.store.restore(snapshot)
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing each large tensor back to the system, to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 256 * 2**20)

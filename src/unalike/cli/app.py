@@ -1,0 +1,191 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` needs no torch."""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import unalike
+from unalike.cli.flags import Data, Json, flags_of
+from unalike.core.errors import InputError
+from unalike.study.settings import Experiment, Splitting
+
+if TYPE_CHECKING:
+    from unalike.study.runs import Run
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="A new folder; by default one under runs/.")
+]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+
+
+class Export(StrEnum):
+    csv = "csv"
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Federated learning when clients differ. Start with: unalike demo"""
+    if version or context.invoked_subcommand is None:
+        print(f"unalike {unalike.__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+@app.command()
+def demo(out: Out = None, json: Json = False) -> None:
+    """Split, measure, train and report, on bundled digits with no download."""
+    from unalike.cli import output
+    from unalike.study import files, tour
+
+    federation = tour.federation()
+    if not json:
+        output.profile(unalike.measure(federation).to_dict())
+        output.say()
+    _train(lambda show: tour.train(federation, out or files.unused_folder("demo"), show), json)
+
+
+@app.command()
+@flags_of(Splitting)
+def split(
+    data: Data = None,
+    out: Out = None,
+    export: Annotated[
+        Export | None, typer.Option(help="Also write a file for each client.")
+    ] = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Deal data to clients, and write a federation folder that serves as DATA anywhere."""
+    from unalike.cli import output
+    from unalike.study import federation_folder, federations, files
+
+    out = out or files.unused_folder("federation")
+    files.check_free(out)
+    federation = federations.federation_for(Splitting.of({"data": data or None, **settings}))
+    profile = unalike.measure(federation)
+    federation_folder.write(federation, profile, out, export=export is not None)
+    if json:
+        output.document(profile.to_dict() | {"notes": federation.notes, "folder": str(out)})
+    else:
+        output.profile(profile.to_dict(), federation.notes)
+        output.say(f"Written to {out}")
+
+
+@app.command()
+@flags_of(Splitting)
+def measure(data: Data = None, json: Json = False, **settings: Any) -> None:
+    """Say how unalike the clients are."""
+    from unalike.cli import output
+    from unalike.study import federations
+
+    federation = federations.federation_for(Splitting.of({"data": data or None, **settings}))
+    profile = unalike.measure(federation).to_dict()
+    if json:
+        output.document(profile | {"notes": federation.notes})
+    else:
+        output.profile(profile, federation.notes)
+
+
+@app.command()
+@flags_of(Experiment)
+def run(data: Data = None, out: Out = None, json: Json = False, **settings: Any) -> None:
+    """Train one method, on DATA or as an experiment's TOML file says; flags override the file."""
+    from unalike.study import runs
+
+    _train(
+        lambda show: runs.run(data or None, out=out or runs.ANYWHERE, progress=show, **settings),
+        json,
+    )
+
+
+@app.command()
+@flags_of(Experiment, only=("rounds", "model", "method", "workers", "device"))
+def resume(folder: Folder, json: Json = False, **settings: Any) -> None:
+    """Finish a run that was stopped, or extend one to --rounds."""
+    _train(lambda show: unalike.resume(folder, progress=show, **settings), json)
+
+
+@app.command()
+def report(folder: Folder, json: Json = False) -> None:
+    """Write a run's report.html again."""
+    from unalike.cli import output
+    from unalike.study.run_folder import RunFolder
+
+    path = RunFolder.open(folder).write_report()
+    if json:
+        output.document({"report": str(path)})
+    else:
+        output.say(str(path))
+
+
+@app.command("list")
+def list_(kind: Annotated[str, typer.Argument(metavar="KIND")], json: Json = False) -> None:
+    """List the methods, skews, measures, models, datasets, fleets, optimizers or schedules."""
+    from unalike.cli import output
+    from unalike.study import catalogue
+
+    items = catalogue.listing(kind)
+    if json:
+        output.document({"items": items})
+    else:
+        header = ("name", "family", "summary")
+        output.table(header, [[item[key] for key in header] for item in items])
+
+
+@app.command()
+def explain(name: Annotated[str, typer.Argument(metavar="NAME")], json: Json = False) -> None:
+    """Show the rule, options, paper and needs of everything that has this name."""
+    from unalike.cli import output
+    from unalike.study import catalogue
+
+    items = catalogue.explanations(name)
+    if json:
+        output.document({"items": items})
+    for item in () if json else items:
+        output.explanation(item)
+
+
+def _train(start: Callable[[Any], "Run"], json: bool) -> None:
+    from unalike.cli import output
+
+    # Whatever a user's model prints must not end up in the JSON.
+    with output.progress() as show, redirect_stdout(sys.stderr):
+        result = start(show)
+    if json:
+        output.document(result.summary)
+    else:
+        output.summary(result.summary, result.folder)
+    if result.summary["status"] != "finished":
+        raise typer.Exit(1)
+
+
+class _Notices(logging.Handler):
+    """Writes to standard error as it is at that moment, which a progress bar replaces."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)
+
+
+def main() -> None:
+    """Exit with 2 for a mistake in the input, and with 1 for a run that failed."""
+    log = logging.getLogger("unalike")
+    log.handlers, log.propagate = [_Notices()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="unalike")
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

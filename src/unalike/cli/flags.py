@@ -1,0 +1,64 @@
+"""Flags made from the settings, so that each is declared once."""
+
+import inspect
+import typing
+from collections.abc import Callable, Collection
+from typing import Annotated, Any
+
+import typer
+
+from unalike.study.settings import Settings
+
+Command = Callable[..., None]
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else.")]
+Data = Annotated[
+    list[str] | None, typer.Argument(metavar="DATA...", help="A named set, or a folder.")
+]
+
+_METAVARS = {int: "N", float: "X"}
+
+
+def flags_of(
+    settings: type[Settings], *, only: Collection[str] | None = None
+) -> Callable[[Command], Command]:
+    """Give a command that takes `**settings` a flag for each, None unless it is given.
+
+    Values stay text, so that the settings' own check words any mistake.
+    """
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command).parameters.values()
+        parameters = [p for p in own if p.kind is not p.VAR_KEYWORD]
+        for name, field in settings.model_fields.items():
+            if name == "data" or (only is not None and name not in only):
+                continue
+            kinds = _kinds(field.annotation)
+            default = field.default[0] if isinstance(field.default, list) else field.default
+            option = typer.Option(
+                f"--{name.replace('_', '-')}",
+                help=f"{field.description} Default: {default}."
+                if default and not only
+                else field.description,
+                metavar=None if bool in kinds else _METAVARS.get(kinds[0], "TEXT"),
+                show_default=False,
+            )
+            kind: Any = bool if bool in kinds else list[str] if list in kinds else str
+            keyword = inspect.Parameter.KEYWORD_ONLY
+            annotation = Annotated[kind | None, option]
+            parameters.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in parameters}
+        return command
+
+    return decorate
+
+
+def _kinds(hint: Any) -> list[Any]:
+    """The plain types that a hint allows."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return _kinds(arguments[0])
+    if origin is list or origin is None:
+        return [origin or hint]
+    return [kind for argument in arguments for kind in _kinds(argument)]

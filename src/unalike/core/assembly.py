@@ -1,0 +1,222 @@
+"""Put a method's parts into their roles, and refuse what cannot work before any training."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import TypeVar
+
+from unalike.core import needs
+from unalike.core.channels import BUFFERS, BUILT_IN, COUNTERS, WEIGHT, Channel
+from unalike.core.errors import InputError, unknown
+from unalike.core.method import METHODS, Method
+from unalike.core.model import Architecture
+from unalike.core.part import Codec, Driver, Guarantee, Part, Reducer, Router, SecureSum
+from unalike.core.setup import Setup
+
+R = TypeVar("R", bound=Part)
+
+STEP_HOOKS = ("objective", "loss", "gradient", "transform")
+_CLIENT_HOOKS = ("private", "receive", "train", "reply", "weigh", "personalise", *STEP_HOOKS)
+_ONE_HOOK = {
+    "train": "set the client's phases",
+    "personalise": "choose what a client predicts with",
+    "objective": "replace the main loss",
+    "gradient": "estimate the gradient",
+    "select": "select the clients",
+}
+_ONE_KIND: dict[type[Part], str] = {
+    Driver: "drive the rounds",
+    Router: "decide who gets which model",
+    SecureSum: "make the sum secure",
+    Guarantee: "account for privacy",
+}
+FEDAVG = Part()
+
+
+def fills(part: Part, hook: str) -> bool:
+    """Whether the part overrides this hook of `Part`."""
+    return getattr(type(part), hook) is not getattr(Part, hook)
+
+
+def needs_of(part: Part) -> list[needs.Need]:
+    """What a part declares that it needs, and what follows from the roles that it fills."""
+    aggregates = isinstance(part, Reducer | Codec | Router | SecureSum)
+    implied = {
+        needs.CLIENT_TRAINING: any(fills(part, hook) for hook in _CLIENT_HOOKS),
+        needs.AGGREGATION: aggregates
+        or any(fills(part, h) for h in ("filter", "step", "conclude")),
+        needs.SINGLE_UPDATES: _reads_updates(part) or any(c.up == "each" for c in part.channels),
+        needs.SELECTION: fills(part, "select"),
+        needs.ROUTING: isinstance(part, Router),
+        needs.ENCODING: isinstance(part, Codec),
+    }
+    if isinstance(part, SecureSum):  # its own channels carry keys and masked values
+        implied[needs.SINGLE_UPDATES] = False
+    return list(dict.fromkeys([*part.needs, *(need for need, has in implied.items() if has)]))
+
+
+def _reads_updates(part: Part) -> bool:
+    reads = isinstance(part, Driver) and part.reads_replies
+    return reads or fills(part, "filter") or needs.SINGLE_UPDATES in part.needs
+
+
+class Assembly:
+    """A method's parts by role.
+
+    Attributes:
+        channels: The channels in use, by name.
+        keeps_updates: Whether a part reads single updates, so that they cannot be summed early.
+    """
+
+    def __init__(self, method: Method) -> None:
+        self.method = method
+        self.parts = method.parts
+        seen: Counter[str] = Counter()
+        self._scopes: dict[int, str] = {}
+        for part in self.parts:
+            name = type(part).__name__
+            self._scopes[id(part)] = f"{name}{seen[name] or ''}"
+            seen[name] += 1
+        self.driver = next(iter(self.of(Driver)), Driver())
+        self.router = next(iter(self.of(Router)), Router())
+        self.secure_sum = next(iter(self.of(SecureSum)), None)
+        self.guarantee = next(iter(self.of(Guarantee)), None)
+        self.codecs = self.of(Codec)
+        self.reducers = {name: part for part in self.of(Reducer) for name in part.reduces}
+        self.step_parts = tuple(p for p in self.parts if any(fills(p, h) for h in STEP_HOOKS))
+        self.keeps_updates = any(map(_reads_updates, self.parts))
+        declared = (*BUILT_IN, *(channel for part in self.parts for channel in part.channels))
+        self.channels = {c.name: c for c in declared if not (c.optional and self._exposed(c))}
+        self.private_names = functools.cache(self._private_names)
+        self.shared_names = functools.cache(self._shared_names)
+        self.filling = functools.cache(self._filling)
+
+    def of(self, kind: type[R]) -> list[R]:
+        return [part for part in self.parts if isinstance(part, kind)]
+
+    def one(self, hook: str) -> Part:
+        """The part that fills a hook which only one may, or else FedAvg's."""
+        return next(iter(self.filling(hook)), FEDAVG)
+
+    def scope(self, part: Part) -> str:
+        """The name under which the part's state is kept; FedAvg's own is empty."""
+        return self._scopes.get(id(part), "")
+
+    def part_at(self, scope: str) -> Part:
+        return next(part for part in self.parts if self.scope(part) == scope)
+
+    @property
+    def personalises(self) -> bool:
+        """Whether a client may end with a model other than the one that is shared."""
+        return bool(self.filling("private") or self.filling("personalise") or self.of(Router))
+
+    def check(self, setup: Setup | None = None) -> None:
+        """Raise one error that lists every conflict among the parts and with the run."""
+        problems = [*self._clashes(), *self._denials(), *self._channel_problems()]
+        if setup is not None:
+            problems += self._misfits(setup)
+        problems = list(dict.fromkeys(problems))
+        if len(problems) > 1:
+            raise InputError("The method cannot run:\n" + "\n".join(f"- {p}" for p in problems))
+        if problems:
+            raise InputError(problems[0])
+
+    def _filling(self, hook: str) -> tuple[Part, ...]:
+        return tuple(part for part in self.parts if fills(part, hook))
+
+    def _private_names(self, architecture: Architecture) -> frozenset[str]:
+        return frozenset(name for part in self.parts for name in part.private(architecture))
+
+    def _shared_names(self, architecture: Architecture) -> dict[str, list[str]]:
+        """The names of the weights that are not private, by channel."""
+        private = self.private_names(architecture)
+        shared = {c: [n for n in names if n not in private] for c, names in architecture.by_channel}
+        return {channel: names for channel, names in shared.items() if names}
+
+    def _label(self, part: Part) -> str:
+        return next(n for p, n in zip(self.parts, self.method.labels, strict=True) if p is part)
+
+    def _exposed(self, channel: Channel) -> bool:
+        """Whether the channel would go up without the protection that the method promises."""
+        uncovered = self.guarantee is not None and channel.name not in self.guarantee.covers
+        return uncovered or (self.secure_sum is not None and not channel.summed)
+
+    def _clashes(self) -> Iterator[str]:
+        labelled = zip(self.parts, self.method.labels, strict=True)
+        for (a, first), (b, second) in itertools.combinations(labelled, 2):
+            both = [does for hook, does in _ONE_HOOK.items() if fills(a, hook) and fills(b, hook)]
+            both += [d for k, d in _ONE_KIND.items() if isinstance(a, k) and isinstance(b, k)]
+            if isinstance(a, Reducer) and isinstance(b, Reducer):
+                both += [f"reduce the {name} channel" for name in a.reduces if name in b.reduces][
+                    :1
+                ]
+            both += [
+                f"use the {mine.name} channel"
+                for mine, theirs in itertools.product(a.channels, b.channels)
+                if mine.name == theirs.name and (mine != theirs or mine.up != "each")
+            ]
+            if both:
+                yield f"{first} and {second} both {both[0]}, and only one can. Keep one of them."
+
+    def _denials(self) -> Iterator[str]:
+        for a, b in itertools.permutations(self.parts, 2):
+            first, second = self._label(a), self._label(b)
+            for need in needs_of(a):
+                # A method's own parts are written to work together.
+                if need in b.denies and first != second:
+                    yield (
+                        f"{first} needs {need.what}, which {second} rules out. "
+                        f"Leave out {first} or {second}."
+                    )
+                    break
+
+    def _channel_problems(self) -> Iterator[str]:
+        upward = [name for name, channel in self.channels.items() if channel.summed]
+        for codec in self.codecs:
+            if codec.channel not in upward:
+                yield f"{self._label(codec)}: {unknown('channel', codec.channel, upward)}"
+        if (guard := self.guarantee) is None:
+            return
+        for part in self.parts:
+            for channel in part.channels:
+                own = part is guard or part is self.secure_sum
+                if channel.up and not (own or channel.optional or channel.name in guard.covers):
+                    yield self._uncovered(f"{self._label(part)} sends {channel.about}", part)
+
+    def _uncovered(self, what: str, part: Part | None = None) -> str:
+        assert self.guarantee is not None
+        guard = self._label(self.guarantee)
+        remedy = f"Leave out {self._label(part)} or {guard}." if part else "Use GroupNorm instead."
+        return f"{what}, which the privacy of {guard} does not cover. {remedy}"
+
+    def _misfits(self, setup: Setup) -> Iterator[str]:
+        for part in self.parts:
+            label = self._label(part)
+            unmet = [need for need in part.needs if not need.met(setup)]
+            yield from (f"{label} needs {need.what}. {need.remedy}" for need in unmet)
+            if not unmet:
+                yield from (f"{label}: {problem}" for problem in part.check(setup))
+        if len(setup.models) > 1 and not any(part.mixes_models for part in self.parts):
+            yield (
+                f"{self.method} needs all clients to have one architecture. "
+                f"These allow several: {', '.join(_mixing_methods())}."
+            )
+        if BUFFERS.name not in self.channels:
+            for model in setup.models.values():
+                private = self.private_names(model.architecture)
+                if shared := [
+                    name for name in model.architecture.statistics if name not in private
+                ]:
+                    yield self._uncovered(f"The model shares running statistics ({shared[0]})")
+
+
+def channels_in_use(method: Method) -> list[Channel]:
+    """The channels of a method as `explain` lists them, leaving out the ones that are routine."""
+    routine = (BUFFERS, COUNTERS, WEIGHT)
+    return [channel for channel in Assembly(method).channels.values() if channel not in routine]
+
+
+def _mixing_methods() -> list[str]:
+    plain = (entry for entry in METHODS if not entry.required)
+    return sorted(e.name for e in plain if any(part.mixes_models for part in e({}).parts))

@@ -1,0 +1,205 @@
+"""A model as the engine holds it: an architecture, shared by all, and one party's weights."""
+
+import copy
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from unalike.core.channels import WEIGHTS
+from unalike.core.errors import InputError
+from unalike.core.params import Params
+from unalike.core.seeds import generator_state, seeded
+
+
+class Output(NamedTuple):
+    """What a model returns, and what its head was given (None if it has no head)."""
+
+    logits: Tensor
+    features: Any
+
+
+class Architecture:
+    """A module, with what one trial pass shows of it.
+
+    Frozen parameters and constant buffers stay in the module: they are held once, and never
+    trained or sent. A tensor that is tied or registered twice goes by its first name.
+
+    Attributes:
+        parameters: The names of the trainable parameters.
+        buffers: The names of the floating-point buffers, such as running means.
+        counters: The names of the other buffers, such as batch counts.
+        statistics: Those of `buffers` that training changes.
+        linear_layers: The names of the linear layers, in the order in which they last run.
+        head: The names of the last one's trainable parameters; `body` has all other names.
+        draws_when_scoring: Whether it draws random numbers even in evaluation mode.
+        changes_input: Whether it works in place on its input.
+        output: The trial pass's result, for its shapes.
+        width: The most values that any layer returns for one row.
+    """
+
+    def __init__(self, module: nn.Module, sample: Tensor) -> None:
+        """Try `module` on `sample`, a few inputs on the device where it is to run."""
+        self.module = module.to(sample.device)
+        self.input_dtype = _input_dtype(module, sample)
+        self.sample = sample.to(self.input_dtype)
+        self.linear_layers: list[str] = []
+        self.width = math.prod(sample.shape[1:])
+        tried = self._try()
+        after = dict(tried.named_buffers())
+        stored = module.state_dict().keys()
+        varying = {
+            name: value
+            for name, value in module.named_buffers()
+            if (name in stored and value.isfinite().all()) or not _same(value, after[name])
+        }
+        trainable = {n: p for n, p in module.named_parameters() if p.requires_grad}
+        self.parameters = tuple(trainable)
+        self.buffers = tuple(n for n, value in varying.items() if value.is_floating_point())
+        self.statistics = tuple(n for n in self.buffers if not _same(varying[n], after[n]))
+        self.counters = tuple(n for n in varying if n not in self.buffers)
+        self.initial = Params(trainable | varying).map(lambda value: value.detach().clone())
+        self._names = {id(value): name for name, value in (trainable | varying).items()}
+        self.head = self.last_layers(1)
+        self.body = tuple(name for name in self.initial if name not in self.head)
+        self.has_batchnorm = any(isinstance(layer, _BatchNorm) for layer in module.modules())
+
+    @property
+    def head_layer(self) -> str | None:
+        return self.linear_layers[-1] if self.linear_layers else None
+
+    @property
+    def by_channel(self) -> tuple[tuple[str, tuple[str, ...]], ...]:
+        """The names of the weights, by the channel on which they travel."""
+        return tuple(zip(WEIGHTS, (self.parameters, self.buffers, self.counters), strict=True))
+
+    def last_layers(self, count: int) -> tuple[str, ...]:
+        """The names of the weights of the last `count` linear layers."""
+        layers = map(self.module.get_submodule, self.linear_layers[::-1][:count])
+        return tuple(name for layer in layers for name in self.names_in(layer))
+
+    def names_in(self, layer: nn.Module) -> tuple[str, ...]:
+        """The names of the weights that belong to `layer`, a part of `module`."""
+        tensors = (*layer.parameters(), *layer.buffers())
+        return tuple(self._names[id(value)] for value in tensors if id(value) in self._names)
+
+    def slots(self) -> Iterator[tuple[str, str, str]]:
+        """Every place that holds a weight, as (layer, attribute, the weight's name)."""
+        for path, layer in self.module.named_modules():
+            for attribute, value in (layer._parameters | layer._buffers).items():
+                if id(value) in self._names:
+                    yield path, attribute, self._names[id(value)]
+
+    def replica(self) -> nn.Module:
+        """A copy of the module that shares its parameters, and so costs little."""
+        return _clone(self.module, share=True)
+
+    @functools.cached_property
+    def flops(self) -> float:
+        """Floating-point operations in the forward pass of one row."""
+        from torch.utils.flop_counter import FlopCounterMode
+
+        with seeded("trial"), FlopCounterMode(display=False) as counter:
+            self.replica().train()(self.sample.clone())
+        # The counter misses fused recurrent layers; every weight is used at least once.
+        least = 2 * sum(p.numel() for n, p in self.module.named_parameters() if "weight_" in n)
+        return max(counter.get_total_flops() / len(self.sample), least, 1)
+
+    def _try(self) -> nn.Module:
+        module = self.replica().train()
+        features: list[Any] = [None]
+
+        def note(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+            if isinstance(layer, nn.Linear):
+                self.linear_layers = [*(n for n in self.linear_layers if n != name), name]
+                features[0] = inputs[0].detach()
+            if isinstance(output, Tensor):
+                self.width = max(self.width, output.numel() // len(self.sample))
+
+        for name, layer in module.named_modules():
+            layer.register_forward_hook(functools.partial(note, name))
+        shape = tuple(self.sample.shape)
+        try:
+            with seeded("trial"):
+                logits = module(given := self.sample.clone())
+                self.changes_input = not _same(given, self.sample)
+                before = generator_state()
+                self.replica().eval()(self.sample.clone())
+                self.draws_when_scoring = generator_state() != before
+        except Exception as error:
+            raise InputError(f"The model fails on inputs of shape {shape}: {error}") from error
+        if not isinstance(logits, Tensor):
+            raise InputError(f"The model must return a tensor, not a {type(logits).__name__}.")
+        self.output = Output(logits.detach(), features[0])
+        return module
+
+
+@dataclass(eq=False)
+class Model:
+    """An architecture with weights. Training replaces `weights`; it never changes a tensor."""
+
+    architecture: Architecture
+    weights: Params
+
+    @classmethod
+    def of(cls, module: nn.Module, sample: Tensor) -> "Model":
+        """`module` with the weights that it has, for inputs like `sample`. It is left as it is."""
+        module = _clone(module, share=False)
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            with torch.no_grad():
+                module.to(sample.device).eval()(sample.to(_input_dtype(module, sample)))
+        architecture = Architecture(module, sample)
+        return cls(architecture, architecture.initial)
+
+    @property
+    def params(self) -> Params:
+        """The trainable weights."""
+        return Params({name: self.weights[name] for name in self.architecture.parameters})
+
+    def having(self, weights: Params | dict[str, Tensor] | None = None) -> "Model":
+        """Another model like this one, with `weights` in place of its own of those names."""
+        return Model(self.architecture, self.weights | weights if weights else self.weights)
+
+    def redrawn(self) -> "Model":
+        """The model with each trainable layer initialised anew, from torch's global generator."""
+        module = self.to_module()
+        for layer in module.modules():
+            trains = any(p.requires_grad for p in layer.parameters(recurse=False))
+            if trains and callable(reset := getattr(layer, "reset_parameters", None)):
+                reset()
+        drawn = dict(module.named_parameters())
+        return self.having({n: drawn[n].detach().to(v.device) for n, v in self.params.items()})
+
+    def to_module(self) -> nn.Module:
+        """A plain module on the CPU, in evaluation mode, that shares nothing with this model."""
+        module = _clone(self.architecture.module, share=False)
+        for path, attribute, name in self.architecture.slots():
+            getattr(module.get_submodule(path), attribute).data = self.weights[name].clone()
+        return module.cpu().eval()
+
+
+def _clone(module: nn.Module, *, share: bool) -> nn.Module:
+    memo: dict[int, Any] = {id(p): p for p in module.parameters()} if share else {}
+    for layer in module.modules():
+        # Weight normalisation leaves a computed tensor behind, which deepcopy refuses.
+        computed = (v for v in vars(layer).values() if isinstance(v, Tensor) and not v.is_leaf)
+        memo.update({id(value): value.detach() for value in computed})
+    return copy.deepcopy(module, memo)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _input_dtype(module: nn.Module, sample: Tensor) -> torch.dtype:
+    """Whole numbers stay so for a model that embeds them; all else takes the weights' type."""
+    embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
+    if embeds and not sample.is_floating_point():
+        return torch.int64
+    floats = (p.dtype for p in module.parameters() if p.is_floating_point())
+    return next(floats, torch.float32)

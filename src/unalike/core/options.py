@@ -1,0 +1,70 @@
+"""Types for options, which carry their own range, and the check of a value against one."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+
+from unalike.core.errors import InputError
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.lower().split("x")
+    return [value] if isinstance(value, int | float) else value
+
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Counts = Annotated[tuple[Count, ...], BeforeValidator(_listed), Field(min_length=1)]
+Shares = Annotated[tuple[PositiveShare, ...], BeforeValidator(_listed), Field(min_length=1)]
+
+_BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+_SCHEMA_KEYS = {
+    "exclusiveMinimum": "gt",
+    "minimum": "ge",
+    "exclusiveMaximum": "lt",
+    "maximum": "le",
+}
+_NOUNS = {"number": "a number", "integer": "a whole number", "string": "text", "null": "none"}
+
+
+def validate(value: Any, hint: Any, *, name: str) -> Any:
+    """`value` as the type `hint`, or an error that says what `name` accepts.
+
+    Text is also tried in lower case, and the word `none` as None.
+    """
+    spellings = [value]
+    if isinstance(value, str):
+        spellings += [value.lower(), *([None] if value.lower() == "none" else [])]
+    adapter = TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True))
+    for spelling in spellings:
+        try:
+            valid = adapter.validate_python(spelling)
+            if isinstance(valid, bool) or not isinstance(value, bool):  # true is not a number
+                return valid
+        except ValidationError:
+            continue
+    raise InputError(f"{name} must be {accepts(hint)}, not {value!r}.")
+
+
+def accepts(hint: Any) -> str:
+    """What the type `hint` accepts, in words."""
+    return _words(TypeAdapter(hint).json_schema())
+
+
+def _words(schema: dict[str, Any]) -> str:
+    if "anyOf" in schema:
+        return " or ".join(_words(choice) for choice in schema["anyOf"])
+    if "enum" in schema or "const" in schema:
+        return " or ".join(map(str, schema.get("enum") or [schema["const"]]))
+    if schema.get("type") == "boolean":
+        return "true or false"
+    if schema.get("type") == "array":
+        return f"a list, each {_words(schema.get('items', {}))}"
+    limits = [f"{_BOUNDS[k]} {schema[key]:,}" for key, k in _SCHEMA_KEYS.items() if key in schema]
+    return f"{_NOUNS.get(schema.get('type', ''), 'a value')} {' and '.join(limits)}".strip()

@@ -1,0 +1,250 @@
+"""Parts, and the roles that they fill."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from unalike.core.channels import MODEL, WEIGHTS, Channel
+from unalike.core.client import Client
+from unalike.core.message import Message
+from unalike.core.model import Architecture, Model
+from unalike.core.needs import Need
+from unalike.core.params import Layout, Params
+from unalike.core.replies import Replies, Sum
+from unalike.core.server import Server
+from unalike.core.setup import Setup
+from unalike.core.training import Phase, Phases, Step
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def task(function: F) -> F:
+    """Mark a part's method as something the server may `ask` a client to do.
+
+    Like `Part.reply`, it takes the client, fills `client.outbox`, and may yield phases.
+    """
+    function.is_task = True  # type: ignore[attr-defined]
+    return function
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """A piece of a method: a frozen dataclass of options that overrides some of these hooks.
+
+    A hook marked "one" may be filled by one part of a method; the others run for each part, in
+    the order written. The bodies here are FedAvg.
+
+    Attributes:
+        channels: What the part sends, beyond the model.
+        needs: What it needs of the run and of the other parts.
+        denies: What no other part can have beside it.
+        mixes_models: Whether it lets clients have different architectures.
+        couples_rows: Whether its loss for a row depends on the other rows of the batch.
+    """
+
+    channels: ClassVar[tuple[Channel, ...]] = ()
+    needs: ClassVar[tuple[Need, ...]] = ()
+    denies: ClassVar[tuple[Need, ...]] = ()
+    mixes_models: ClassVar[bool] = False
+    couples_rows: ClassVar[bool] = False
+
+    # Before training, on both sides.
+
+    def rewrite(self, architecture: Architecture) -> nn.Module | None:
+        """The module to use in place of a newly built `architecture.module`, which it may change."""
+        return None
+
+    def check(self, setup: Setup) -> Iterable[str]:
+        """Reasons why the part cannot work in this run, each ending with a remedy."""
+        return ()
+
+    def private(self, architecture: Architecture) -> Iterable[str]:
+        """The names of weights that each client keeps to itself."""
+        return ()
+
+    # On a client, around its training.
+
+    def receive(self, client: Client) -> Phases | None:
+        """Prepare to train: read the inbox, change `client.data`, fill `client.given`."""
+        return None
+
+    def train(self, client: Client) -> Phases:
+        """The phases that make up the client's training. One."""
+        yield Phase()
+
+    def reply(self, client: Client) -> Phases | None:
+        """Finish: add to or change the outbox, which holds the update, and keep state."""
+        return None
+
+    def weigh(self, client: Client, weight: float) -> float:
+        """The client's weight in the mean, starting from its number of rows."""
+        return weight
+
+    def personalise(self, client: Client) -> Phases | None:
+        """Turn `client.model` into what the client predicts with. No change is kept. One."""
+        return None
+
+    # On a client, in each step.
+
+    def objective(self, step: Step) -> Tensor:
+        """The main loss of each row. One."""
+        return step.setup.task.loss(step.output.logits, step.y)
+
+    def loss(self, step: Step) -> Tensor | float:
+        """A further loss: one for each row, or one for the whole batch."""
+        return 0.0
+
+    def gradient(self, step: Step) -> Params:
+        """The direction to descend along, from calls of `step.grad`. One."""
+        return step.grad(step.params)
+
+    def transform(self, grads: Params, step: Step) -> Params:
+        """Change the model's gradient before the optimiser takes it."""
+        return grads
+
+    # On the server.
+
+    def start(self, server: Server) -> None:
+        """Set up, at the beginning of the first round."""
+
+    def select(self, server: Server, available: np.ndarray, count: int) -> Sequence[int]:
+        """Choose about `count` of the `available` clients to train. One."""
+        return server.rng("cohort").choice(available, count, replace=False).tolist()
+
+    def send(self, server: Server) -> Message:
+        """What goes to clients along with the model, to train and to be scored."""
+        return {}
+
+    def filter(self, replies: Replies, server: Server) -> Replies:
+        """Drop or change single updates to one model, before they are reduced."""
+        return replies
+
+    def step(self, update: Params, server: Server) -> Params:
+        """Change the reduced update before it is added to the parameters of `server.model`."""
+        return update
+
+    def conclude(self, replies: Replies, server: Server) -> None:
+        """Act on the round's replies, after the models have been updated."""
+
+    def observe(self, model: Model | None, server: Server) -> Model | None:
+        """The shared model as it is to be scored and saved, changing nothing on the server.
+
+        Exchanges made here count as evaluation.
+        """
+        return model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reducer(Part):
+    """Turns the updates to one model into a single one. One for each channel.
+
+    Attributes:
+        reduces: The channels that it reduces.
+        when_empty: Whether it also acts in a round that brought no update.
+    """
+
+    reduces: ClassVar[tuple[str, ...]] = (MODEL.name,)
+    when_empty: ClassVar[bool] = False
+
+    def scale(self, client: Client) -> float:
+        """A factor that the client applies to what it sends there, after every `reply`."""
+        return 1.0
+
+    def reduce(self, channel: str, replies: Replies, server: Server) -> Params:
+        return replies.sum(channel).mean
+
+
+@dataclass(frozen=True, kw_only=True)
+class Codec(Part):
+    """Encodes what clients send on a channel. In a chain, each takes the values of the last."""
+
+    channel: str = MODEL.name
+
+    def encode(self, values: Params, client: Client) -> tuple[Params, Any]:
+        """The values to pass on, and a note with whatever else `decode` needs. Both are sent."""
+        return values, None
+
+    def decode(self, values: Params, note: Any, layout: Layout) -> Params:
+        """What the server makes of them; `layout` is that of what `encode` was given."""
+        return values
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router(Part):
+    """Decides who gets which model. Clients that get the same one form a group. One."""
+
+    def assign(self, server: Server, client: int) -> str:
+        """The client's group."""
+        return server.setup.kind(client)
+
+    def extract(self, server: Server, group: str) -> Model | None:
+        """The model that a group is sent, if any."""
+        return server.models[group]
+
+    def load(self, client: Client) -> Model:
+        """The model that the client works on. It may also choose `client.group`."""
+        blank = client.setup.models.get(client.group) or client.own
+        return client.assemble(blank, weights_in(client.inbox))
+
+    def merge(self, server: Server, updates: dict[str, Sum]) -> dict[str, Params]:
+        """The update to each server model, from each group's reduced update on one channel.
+
+        A group's `total` is its reduced update, beside its clients' summed weight and number.
+        """
+        return {group: update.total for group, update in updates.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Driver(Part):
+    """Decides who talks to whom, and when. One; this is the synchronous star.
+
+    Attributes:
+        reads_replies: Whether it needs each reply's own update, not just their sum.
+        pools_data: Whether it reads `server.pooled`, which no real federation could.
+    """
+
+    reads_replies: ClassVar[bool] = False
+    pools_data: ClassVar[bool] = False
+
+    def drive(self, server: Server) -> None:
+        """Carry out one round."""
+        server.apply(server.gather(server.select()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecureSum(Part):
+    """Lets the server learn the sums of the summed channels, and nothing else. One."""
+
+    def gather(self, server: Server, clients: Sequence[int]) -> Replies:
+        """Have the clients train, and return their replies with the `sums` filled in."""
+        raise NotImplementedError
+
+    def seal(self, client: Client, summands: dict[str, Params], weight: float) -> Message:
+        """What the client sends in place of its summed channels and its weight."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guarantee(Part):
+    """Promises differential privacy for all that clients send while training. One.
+
+    Attributes:
+        covers: The channels that it protects. A method that sends any other is refused.
+    """
+
+    covers: ClassVar[tuple[str, ...]] = ()
+
+    def protect(self, client: Client) -> None:
+        """Bound or perturb the outbox, after every other part has had its say."""
+
+    def guarantee(self, server: Server, rounds: int) -> dict[str, Any]:
+        """The entry for the summary's `privacy` list after this many rounds."""
+        raise NotImplementedError
+
+
+def weights_in(message: Message) -> Params:
+    """The weights on a message's model channels, together."""
+    return Params({n: v for channel in WEIGHTS for n, v in message.get(channel, {}).items()})

@@ -1,0 +1,44 @@
+"""Randomness derived from (seed, purpose, round, client), so that no draw disturbs another."""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_GLOBAL_GENERATOR = threading.RLock()
+
+
+def derive(*key: int | str) -> int:
+    """A 63-bit seed that depends on every element of `key` and on nothing else."""
+    digest = hashlib.blake2b("\0".join(map(str, key)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def generator(*key: int | str) -> np.random.Generator:
+    """The stream of random numbers that belongs to `key`."""
+    return np.random.Generator(np.random.PCG64(derive(*key)))
+
+
+def generator_state() -> list[bytes]:
+    """The state of torch's global generators, to tell whether some code draws from them."""
+    gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *gpu)]
+
+
+@contextmanager
+def seeded(*key: int | str) -> Iterator[None]:
+    """Seed torch's global generator for code that draws from it, and restore it afterwards.
+
+    A key that is one number is the seed itself. Threads take turns, since there is only one such
+    generator.
+    """
+    seed = key[0] if len(key) == 1 and isinstance(key[0], int) else derive(*key)
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield

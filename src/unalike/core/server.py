@@ -1,0 +1,112 @@
+"""What server code sees: messages, its own state, and public data."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from unalike.core.channels import Channel
+from unalike.core.message import Message
+from unalike.core.model import Model, Output
+from unalike.core.replies import Replies, Reply
+from unalike.core.rows import Rows
+from unalike.core.setup import Setup
+from unalike.core.training import Phase
+
+Payload = Message | Callable[[int], Message] | None
+"""One message for all who are asked, or a function from a client's id to its own."""
+
+
+class Server(Protocol):
+    """The server, as one part sees it: `state` and `rng` are that part's alone."""
+
+    @property
+    def setup(self) -> Setup: ...
+
+    @property
+    def round(self) -> int:
+        """The round under way, counted from 1."""
+
+    @property
+    def models(self) -> dict[str, Model]:
+        """The server's models, by group name."""
+
+    @property
+    def model(self) -> Model:
+        """The model being reduced or stepped; elsewhere the first."""
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """What lasts between rounds. While reducing or stepping, there is one for each model."""
+
+    @property
+    def channels(self) -> Mapping[str, Channel]:
+        """The channels that the whole method uses."""
+
+    @property
+    def pooled(self) -> Rows:
+        """All clients' training rows, for a reference method that declares `pools_data`."""
+
+    @property
+    def now(self) -> float:
+        """The simulated time in seconds."""
+
+    def wait_until(self, time: float) -> None:
+        """Move the simulated clock forward."""
+
+    def seconds(self, client: int, *, flops: float = 0, down: int = 0, up: int = 0) -> float:
+        """The simulated time that a client needs for this much work and this many bytes."""
+
+    def rng(self, purpose: str = "") -> np.random.Generator:
+        """Random numbers of its own for this part, round and purpose."""
+
+    def shared(self, model: Model) -> Message:
+        """The weights of `model` that are not private, by channel."""
+
+    def sizes(self) -> np.ndarray:
+        """Every client's number of rows, asked for once on the channel `SIZE`."""
+
+    def select(self, count: int | None = None, *, busy: Collection[int] = ()) -> list[int]:
+        """Clients to train, chosen by the method's selector; by default a cohort."""
+
+    def ask(
+        self,
+        task: Callable[..., Any],
+        clients: Sequence[int],
+        payload: Payload = None,
+        *,
+        model: bool = False,
+        wait: bool = True,
+    ) -> Replies:
+        """Have `clients` do a `task` of one of the method's parts.
+
+        Args:
+            model: Whether they are also sent what they would be sent to train.
+            wait: Whether the clock moves on to the last answer.
+        """
+
+    def train(
+        self, clients: Sequence[int], payload: Payload = None, *, wait: bool = True
+    ) -> Replies:
+        """Have `clients` train. Their new state is held back until `accept` or `apply`."""
+
+    def gather(self, clients: Sequence[int]) -> Replies:
+        """`train`, through the method's secure sum if it has one."""
+
+    def accept(self, replies: Replies) -> None:
+        """Let the clients that answered keep their new state, and log their loss and failures."""
+
+    def apply(self, replies: Replies) -> None:
+        """`accept`, then filter, reduce and step: one update of the server's models."""
+
+    def replies(self, replies: Sequence[Reply]) -> Replies:
+        """Single replies as a collection."""
+
+    def fit(self, phase: Phase) -> float:
+        """Train on the server, on the phase's own model and data; returns the mean loss."""
+
+    def infer(self, model: Model, rows: Rows) -> Output:
+        """The model's outputs on `rows`, in evaluation mode."""
+
+    def log_loss(self, loss: float, weight: float = 1.0) -> None:
+        """Count a loss in the round's `train_loss`, for a driver that does not call `accept`."""

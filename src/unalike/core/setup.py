@@ -1,0 +1,84 @@
+"""What every party knows before the first round."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from unalike.core.model import Model
+from unalike.core.optimizers import Optimizer, Schedule
+from unalike.core.rows import Rows, Schema
+
+
+class Task(Protocol):
+    """What is being learned: its loss and its scores."""
+
+    @property
+    def main_score(self) -> str:
+        """The name of the score by which clients are ranked."""
+
+    @property
+    def higher_is_better(self) -> bool: ...
+
+    def check(self, logits: Tensor) -> None:
+        """Refuse a model whose output does not suit the task."""
+
+    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
+        """One loss for each row."""
+
+    def evidence(self, logits: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """What `scores` needs to know of each row; that of several clients can be joined."""
+
+    def main(self, evidence: Mapping[str, Tensor]) -> float:
+        """The main score alone."""
+
+    def scores(self, evidence: Mapping[str, Tensor]) -> dict[str, float]:
+        """Every score; NaN where one is undefined."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Setup:
+    """The settings of a run, its initial models and its public data.
+
+    Attributes:
+        clients: How many there are; their ids count from 0.
+        cohort: How many train in a round, or at once.
+        models: The initial model of each architecture, by group name: "0", "1" and so on.
+        fresh: Builds the first architecture again with other initial weights for each number.
+        public: Rows that every party may see, or None.
+    """
+
+    clients: int
+    cohort: int
+    rounds: int
+    epochs: int
+    batch_size: int
+    lr: float
+    optimizers: tuple[Optimizer, ...]
+    schedules: tuple[Schedule, ...]
+    seed: int
+    schema: Schema
+    task: Task
+    models: Mapping[str, Model]
+    fresh: Callable[[int], Model]
+    public: Rows | None
+    device: torch.device
+
+    @property
+    def model(self) -> Model:
+        """The first initial model, which usually is the only one."""
+        return self.models["0"]
+
+    def kind(self, client: int) -> str:
+        """The name of the client's own architecture. Like optimisers, they are dealt in turn."""
+        return str(client % len(self.models))
+
+    def optimizer(self, client: int) -> Optimizer:
+        return self.optimizers[client % len(self.optimizers)]
+
+    def rate(self, client: int, round: int) -> float:
+        """The client's learning rate in a round."""
+        schedule = self.schedules[client % len(self.schedules)]
+        return (self.optimizer(client).lr or self.lr) * schedule.factor(round - 1, self.rounds)

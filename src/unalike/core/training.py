@@ -1,0 +1,120 @@
+"""How a part asks for training (`Phase`), and what it sees during it (`Step`)."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor
+
+from unalike.core.model import Model, Output
+from unalike.core.optimizers import Optimizer
+from unalike.core.params import Params
+from unalike.core.rows import Rows
+from unalike.core.setup import Setup
+
+if TYPE_CHECKING:
+    from unalike.core.part import Part
+
+
+@dataclass(kw_only=True, eq=False)
+class Phase:
+    """A stretch of training. A client's hook yields one; the server passes one to `fit`.
+
+    Whatever is left as None takes the run's setting. When the phase ends, `model` and `partners`
+    hold their new weights.
+
+    Attributes:
+        model: What to train; by default the client's model.
+        partners: Other models that train on the same batches, by name.
+        trainable: The names of `model`'s parameters that may change; by default all.
+        data: By default the client's training rows.
+        columns: Further values for each row of `data`, which a step finds in `columns`.
+        steps: How many batches to take, in place of a number of epochs.
+        shuffle: Whether each epoch takes the rows in a new order.
+        anneal: Whether the rate falls to zero along half a cosine over the phase.
+        parts: The parts that shape each step; by default the method's own.
+        given: What `parts` find in `step.given`, where the phase names its own parts.
+        received: What a step finds in `received`; by default the client's.
+        memory: A dict in which the optimiser keeps its moments from one phase to the next.
+        purpose: Phases with one purpose see the same batches in a round; others, other batches.
+    """
+
+    model: Model | None = None
+    partners: Mapping[str, Model] = field(default_factory=dict)
+    trainable: Collection[str] | None = None
+    data: Rows | None = None
+    columns: Mapping[str, Tensor] = field(default_factory=dict)
+    epochs: int | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    shuffle: bool = True
+    lr: float | None = None
+    anneal: bool = False
+    optimizer: Optimizer | None = None
+    parts: tuple[Part, ...] | None = None
+    given: Mapping[str, Any] = field(default_factory=dict)
+    received: Params | None = None
+    memory: dict[str, Any] | None = None
+    purpose: str = ""
+
+
+Phases = Iterator[Phase]
+
+
+class Step(Protocol):
+    """One batch of one client.
+
+    The engine runs many clients' steps as one tensor program, so code that is given a step must
+    not read a tensor's value (`.item()`, `if tensor:`), let a shape depend on one, or change a
+    tensor in place. Code that does still gives the right result, but one client at a time.
+    """
+
+    @property
+    def x(self) -> Tensor: ...
+
+    @property
+    def y(self) -> Tensor: ...
+
+    @property
+    def columns(self) -> Mapping[str, Tensor]:
+        """The batch's share of the phase's `columns`."""
+
+    @property
+    def params(self) -> Params:
+        """What is being trained. A partner's names open with its own and a slash."""
+
+    @property
+    def received(self) -> Params:
+        """The weights with which the client began the round."""
+
+    @property
+    def given(self) -> Mapping[str, Any]:
+        """What this part left in `client.given`: tensors, `Params`, models and plain values."""
+
+    @property
+    def lr(self) -> float: ...
+
+    @property
+    def setup(self) -> Setup: ...
+
+    @property
+    def output(self) -> Output:
+        """The model's output on the batch, computed once."""
+
+    def partner(self, name: str) -> Output:
+        """A partner's output on the batch, computed once."""
+
+    def infer(self, model: Model) -> Output:
+        """The output on the batch of a model from `given`: in evaluation mode, no gradient."""
+
+    def grad(self, params: Params) -> Params:
+        """The gradient of the batch's whole loss at `params`. Only the first call moves buffers."""
+
+
+class Trainer(Protocol):
+    """The engine, as a party uses it outside a phase."""
+
+    def infer(self, model: Model, rows: Rows) -> Output:
+        """The model's outputs on the rows, in evaluation mode."""

@@ -1,0 +1,25 @@
+"""Numbers as people read them."""
+
+_PERCENTAGES = ("accuracy", "balanced_accuracy")
+
+
+def amount(count: float | None) -> str:
+    """Bytes, in decimal units."""
+    if count is None:
+        return "n/a"
+    power = min((len(str(int(count))) - 1) // 3, 4)
+    return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "n/a"
+    unit, length = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
+    return f"{seconds / length:.3g} {unit}"
+
+
+def score(value: float | None, name: str) -> str:
+    """A value of the named score."""
+    if value is None:
+        return "n/a"
+    return f"{value:.1%}" if name in _PERCENTAGES else f"{value:.4g}"

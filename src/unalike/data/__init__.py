@@ -1,0 +1,1 @@
+"""Files and named sets as a `Dataset`, and its rows dealt to clients as a `Federation`."""

@@ -1,0 +1,118 @@
+"""Which rows each client of a stack takes at each step."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unalike.core.rows import Rows
+from unalike.core.seeds import generator
+from unalike.engine.job import Job
+
+
+class Padding(Enum):
+    """How a short batch is filled, with real rows of weight zero, to share a step with others."""
+
+    NONE = auto()
+    """Rows affect each other, so only batches of one size share a step."""
+    TO_WIDEST = auto()
+    TO_OWN_FIRST = auto()
+    """Dropout masks depend on the batch's shape, which then must not depend on the stack."""
+
+
+class Batch(NamedTuple):
+    """One step of the clients `live`. Each tensor opens with their axis.
+
+    Attributes:
+        shares: Each row's weight in its client's mean loss.
+        sizes: Each client's number of real rows.
+    """
+
+    live: slice
+    x: Tensor
+    y: Tensor
+    columns: dict[str, Tensor]
+    shares: Tensor
+    sizes: np.ndarray
+
+
+def batch_order(key: Sequence[int | str]) -> np.random.Generator:
+    """The generator whose successive permutations are a job's epochs."""
+    return generator("batches", *key)
+
+
+class Batches:
+    """The steps of some jobs. Those sorted by falling size make the fewest and widest."""
+
+    def __init__(self, jobs: Sequence[Job], padding: Padding) -> None:
+        self._jobs = jobs
+        self._padding = padding
+        self._size = jobs[0].batch_size
+        self._rows = Rows.join([job.data for job in jobs])
+        self._columns = {
+            name: torch.cat([job.phase.columns[name] for job in jobs])
+            for name in jobs[0].phase.columns
+        }
+        self._counts = np.array([len(job.data) for job in jobs])
+        self._normalises = any(m.architecture.has_batchnorm for m in jobs[0].models.values())
+        self._per_epoch = -(-self._counts // self._size)
+        if self._normalises and self._size > 1:
+            # Batch statistics need two rows, so a last row on its own joins the batch before.
+            self._per_epoch -= (self._counts % self._size == 1) & (self._counts > 1)
+        asked = [
+            job.epochs * per_epoch if job.phase.steps is None else job.phase.steps
+            for job, per_epoch in zip(jobs, self._per_epoch.tolist(), strict=True)
+        ]
+        self.steps = np.where(self._counts > 0, asked, 0)
+
+    def __iter__(self) -> Iterator[Batch]:
+        shuffle = self._jobs[0].phase.shuffle
+        orders = [batch_order(job.key).permutation if shuffle else np.arange for job in self._jobs]
+        left = self.steps.copy()
+        while left.any():
+            steps = np.minimum(left, self._per_epoch)
+            left -= steps
+            order = np.concatenate(
+                [f(n) for f, n in zip(orders, self._counts.tolist(), strict=True)]
+            )
+            yield from self._epoch(order, steps)
+
+    def _epoch(self, order: np.ndarray, steps: np.ndarray) -> Iterator[Batch]:
+        """`order` holds each client's permutation of its own rows, end to end."""
+        step = np.arange(steps.max())[:, None]
+        sizes = np.where(step == self._per_epoch - 1, self._counts - step * self._size, self._size)
+        sizes = np.where(step < steps, sizes, 0)
+        spans = self._spans(sizes)
+        place = np.arange(spans.max())
+        starts = (np.cumsum(self._counts) - self._counts)[:, None]
+        within = (step[..., None] * self._size + place) % np.maximum(self._counts, 1)[:, None]
+        positions = order.take(starts + within, mode="clip") + starts
+        source = self._rows.source
+        device = source.x.device
+        index = torch.as_tensor(self._rows.index.take(positions, mode="clip"), device=device)
+        at = torch.as_tensor(positions, device=device) if self._columns else index
+        real = place < sizes[..., None]
+        shares = torch.as_tensor(real / np.maximum(sizes, 1)[..., None], device=device)
+        for s, row in enumerate(spans.tolist()):
+            stop = 0
+            for span, run in itertools.groupby(row):
+                live = slice(stop, stop := stop + len(list(run)))
+                if span:
+                    cut = (s, live, slice(span))
+                    x, y = source.take(index[cut].reshape(-1))
+                    shape = (live.stop - live.start, span)
+                    columns = {name: column[at[cut]] for name, column in self._columns.items()}
+                    x, y = x.unflatten(0, shape), y.unflatten(0, shape)
+                    yield Batch(live, x, y, columns, shares[cut], sizes[s, live])
+
+    def _spans(self, sizes: np.ndarray) -> np.ndarray:
+        """Each batch's number of rows with its padding, by step and client."""
+        if self._padding is Padding.TO_WIDEST:
+            return np.where(sizes > 0, sizes.max(1, keepdims=True), 0)
+        if self._padding is Padding.TO_OWN_FIRST:
+            return np.where(sizes > 0, np.minimum(self._counts, self._size), 0)
+        return np.where((sizes == 1) & self._normalises, 2, sizes)

@@ -1,0 +1,124 @@
+"""Find out, by trying it against the plain loop, whether a model and method can be stacked."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from unalike.core.optimizers import Optimizer
+from unalike.core.params import Params
+from unalike.core.seeds import generator, generator_state, seeded
+from unalike.core.setup import Setup
+from unalike.engine.batches import Padding
+from unalike.engine.job import Job
+from unalike.engine.replica import Replicas
+from unalike.engine.rules import Masks
+from unalike.engine.stack import Execution, fit
+
+# Two full batches, a full and a short one, and a short one alone.
+_BATCH, _SIZES = 4, (8, 6, 3)
+# Rounding can tip a ReLU either way, so a mismatch must show on other rows too before it counts.
+_RATES = (0.05, 0.005, 0.0005)
+
+
+class Verdict(NamedTuple):
+    """How jobs like the one tried must run.
+
+    Attributes:
+        obstacle: Why they cannot be stacked, or None if they can.
+        draws: Whether they draw random numbers.
+        settled: False if the rows tried gave nothing finite to compare.
+    """
+
+    obstacle: str | None
+    padding: Padding = Padding.NONE
+    draws: bool = False
+    settled: bool = True
+
+
+def probe(job: Job, setup: Setup) -> Verdict:
+    """Train on a few of the job's rows both ways, and compare weights and buffers."""
+    normalises = any(model.architecture.has_batchnorm for model in job.models.values())
+    coupled = normalises or any(part.couples_rows for part in job.parts)
+    paddings = [Padding.NONE] if coupled else [Padding.TO_WIDEST, Padding.NONE]
+    with seeded("probe"):
+        masks, before = Masks(None, setup.device), generator_state()
+        plainly = Execution(False, Padding.NONE, masks)
+        trials = [(lr, _train(job, lr, setup, plainly)) for lr in _RATES[:1]]
+        if generator_state() != before:
+            return Verdict("it draws random numbers other than by dropout", draws=True)
+        compared = False
+        for padding in paddings:
+            for attempt, lr in enumerate(_RATES):
+                if attempt == len(trials):
+                    trials.append((lr, _train(job, lr, setup, plainly)))
+                expected = trials[attempt][1]
+                if not expected.is_finite():
+                    continue
+                compared = True
+                try:
+                    found = _train(job, lr, setup, Execution(True, padding, masks))
+                except Exception as error:  # whatever vmap or a rule cannot do
+                    return Verdict(_explain(error), draws=masks.wanted)
+                if _agree(found, expected, _weights([job] * len(_SIZES))):
+                    shaped = masks.wanted and padding is not Padding.NONE
+                    return Verdict(None, Padding.TO_OWN_FIRST if shaped else padding, masks.wanted)
+    return Verdict("stacking would change its result", draws=masks.wanted, settled=compared)
+
+
+def _train(job: Job, lr: float, setup: Setup, how: Execution) -> Params:
+    draw = generator("probe", str(lr))
+    rows = np.resize(draw.permutation(len(job.data)), sum(_SIZES))
+    trials = [_trial(job, chosen, lr) for chosen in np.split(rows, np.cumsum(_SIZES)[:-1])]
+    for stack in [trials] if how.stacked else [[trial] for trial in trials]:
+        fit(stack, setup, Replicas(), how)
+    return _weights(trials)
+
+
+def _trial(job: Job, rows: np.ndarray, lr: float) -> Job:
+    columns = {name: column[torch.as_tensor(rows)] for name, column in job.phase.columns.items()}
+    return replace(
+        job,
+        phase=replace(job.phase, columns=columns, steps=None, anneal=False, memory=None),
+        models={prefix: model.having() for prefix, model in job.models.items()},
+        data=job.data[rows],
+        epochs=1,
+        batch_size=_BATCH,
+        lr=lr,
+        # An adaptive optimiser would turn rounding in a vanishing gradient into a whole step.
+        optimizer=Optimizer(momentum=0.0 if job.optimizer.is_plain else 0.5),
+    )
+
+
+def _weights(jobs: Sequence[Job]) -> Params:
+    return Params(
+        {
+            prefix + name: torch.stack([job.models[prefix].weights[name] for job in jobs])
+            for prefix, model in jobs[0].models.items()
+            for name in model.weights
+        }
+    )
+
+
+def _agree(found: Params, expected: Params, start: Params) -> bool:
+    exact = [name for name, value in expected.items() if not value.is_floating_point()]
+    if not all(torch.equal(found[name], expected[name]) for name in exact):
+        return False
+    expected = expected.without(exact)
+    moved, errors = (expected - start).map(torch.Tensor.double), expected - found
+    overall = moved.norm()
+    for name, value in expected.items():
+        rounding = torch.finfo(value.dtype).eps
+        allowed = max(1e-3, 8 * rounding) * (moved[name].norm() + 0.01 * overall)
+        if not errors[name].double().norm() <= allowed + 2 * rounding * value.double().norm():
+            return False
+    return True
+
+
+def _explain(error: Exception) -> str:
+    text = str(error)
+    if any(sign in text for sign in (".item()", "data-dependent", "dynamic shape")):
+        return "it reads a tensor's value, or has a shape that depends on one"
+    return f"it does something that vmap cannot ({text.splitlines()[0][:120] if text else error!r})"

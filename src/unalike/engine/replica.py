@@ -1,0 +1,75 @@
+"""A thread's own copy of a module, which runs with whatever weights it is handed."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from unalike.core.model import Architecture, Output
+
+Use = Literal["train", "stack", "score"]
+
+
+class Replica:
+    """Calling it leaves the weights in the module, where a checkpointed layer finds them again."""
+
+    def __init__(self, architecture: Architecture, use: Use) -> None:
+        self._module = architecture.replica().train(use != "score")
+        self._dtype = architecture.input_dtype
+        self._features: Any = None
+        self._slots: list[tuple[dict[str, Any], str, str]] = []
+        for path, attribute, name in architecture.slots():
+            layer = self._module.get_submodule(path)
+            holder = layer._parameters if attribute in layer._parameters else layer._buffers
+            self._slots.append((holder, attribute, name))
+        self._buffers = [slot for slot in self._slots if slot[2] not in architecture.parameters]
+        if architecture.head_layer is not None:
+            self._module.get_submodule(architecture.head_layer).register_forward_pre_hook(self._tap)
+        if use == "stack":
+            _streamline(self._module)
+
+    def __call__(self, weights: Mapping[str, Tensor], x: Tensor) -> Output:
+        for holder, attribute, name in self._slots:
+            holder[attribute] = weights[name]
+        logits = self._module(x if x.dtype == self._dtype else x.to(self._dtype))
+        features, self._features = self._features, None
+        return Output(logits, features)
+
+    def reassigned(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The buffers that the last call replaced, where most layers change them in place."""
+        held = ((name, holder[attribute]) for holder, attribute, name in self._buffers)
+        return {name: value for name, value in held if value is not weights[name]}
+
+    def _tap(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._features = inputs[0]
+
+
+class Replicas(threading.local):
+    """One replica for each thread, architecture and use."""
+
+    def __init__(self) -> None:
+        self._made: weakref.WeakKeyDictionary[Architecture, dict[Use, Replica]]
+        self._made = weakref.WeakKeyDictionary()
+
+    def __call__(self, architecture: Architecture, use: Use) -> Replica:
+        made = self._made.setdefault(architecture, {})
+        if use not in made:
+            made[use] = Replica(architecture, use)
+        return made[use]
+
+
+def _streamline(module: nn.Module) -> None:
+    """Make changes that leave the function as it is; the probe checks that they do."""
+    for layer in module.modules():
+        # In place, on a view of a stack, makes autograd copy the whole stack.
+        if type(layer).__module__.startswith("torch.nn") and hasattr(layer, "inplace"):
+            layer.inplace = False  # type: ignore[assignment]
+        if type(layer) is nn.Sequential:
+            children = layer._modules
+            for first, second in itertools.pairwise(list(children)):
+                # These two commute, and after pooling there is less to rectify.
+                if (type(children[first]), type(children[second])) == (nn.ReLU, nn.MaxPool2d):
+                    children[first], children[second] = children[second], children[first]

@@ -1,0 +1,59 @@
+"""What the server remembers: across rounds (`ServerState`), and within one (`Tally`)."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from unalike.core.client import Scopes
+from unalike.core.model import Model
+from unalike.core.setup import Setup
+
+
+class Diverged(Exception):
+    """Training has left the range of finite numbers."""
+
+
+@dataclass(kw_only=True)
+class ServerState:
+    """All that a checkpoint needs of the server.
+
+    Attributes:
+        spoiled: How many updates have been rejected as not finite since one was last accepted.
+        learned: Whether any training has ever counted.
+    """
+
+    models: dict[str, Model]
+    round: int = 0
+    now: float = 0.0
+    parts: Scopes = field(default_factory=dict)
+    sizes: np.ndarray | None = None
+    spoiled: int = 0
+    learned: bool = False
+
+    def snapshot(self) -> dict[str, Any]:
+        return vars(self) | {"models": {name: m.weights for name, m in self.models.items()}}
+
+    @classmethod
+    def restored(cls, snapshot: dict[str, Any], setup: Setup) -> "ServerState":
+        models = {
+            name: setup.models.get(name, setup.model).having(weights)
+            for name, weights in snapshot["models"].items()
+        }
+        return cls(**snapshot | {"models": models})
+
+
+@dataclass(kw_only=True)
+class Tally:
+    """One round's totals, and the counters that keep its draws apart."""
+
+    bytes_up: int = 0
+    bytes_down: int = 0
+    loss_sum: float = 0.0
+    loss_weight: float = 0.0
+    accepted: int = 0
+    dropped: list[dict[str, Any]] = field(default_factory=list)
+    exchanges: int = 0
+    visits: Counter[int] = field(default_factory=Counter)
+    generators: dict[tuple[str, str], np.random.Generator] = field(default_factory=dict)

@@ -1,0 +1,248 @@
+"""One step of a stack: the loss as parts see it, and its gradient."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unalike.core.assembly import FEDAVG, fills
+from unalike.core.model import Architecture, Model, Output
+from unalike.core.params import Params
+from unalike.core.part import Part
+from unalike.core.setup import Setup
+from unalike.engine.axis import Axis, StackedAxis
+from unalike.engine.batches import Batch
+from unalike.engine.job import Job
+from unalike.engine.replica import Replicas
+from unalike.engine.rules import Masks, Rules
+
+
+class PerClient(NamedTuple):
+    """A tensor that differs by client, and so opens with their axis."""
+
+    stored: Tensor
+
+
+def gather(trees: Sequence[Any]) -> Any:
+    """One tree from the like trees of several clients. What they share is not copied."""
+    first = trees[0]
+    if isinstance(first, Tensor):
+        return (
+            first if all(tree is first for tree in trees) else PerClient(torch.stack(list(trees)))
+        )
+    if isinstance(first, Model):
+        return Model(first.architecture, gather([tree.weights for tree in trees]))
+    if isinstance(first, dict):
+        return type(first)({key: gather([tree[key] for tree in trees]) for key in first})
+    if isinstance(first, list | tuple):
+        return [gather(items) for items in zip(*trees, strict=True)]
+    return first
+
+
+class Gradient(NamedTuple):
+    """Stored gradients by name, and linear layers' as the (name, left, right) of a product."""
+
+    dense: dict[str, Tensor]
+    factors: list[tuple[str, Tensor, Tensor]]
+
+    def multiplied_out(self) -> dict[str, Tensor]:
+        grads = dict(self.dense)
+        for name, left, right in self.factors:
+            known = grads.get(name)
+            grads[name] = torch.bmm(left, right) if known is None else known.baddbmm(left, right)
+        return grads
+
+
+class Shaping:
+    """What the steps of a stack have in common: its parts by role, and what it does not train.
+
+    Attributes:
+        masks: None leaves the model's calls entirely to torch.
+    """
+
+    def __init__(
+        self, jobs: Sequence[Job], setup: Setup, replicas: Replicas, masks: Masks | None
+    ) -> None:
+        lead = jobs[0]
+        self.setup, self.replicas, self.masks = setup, replicas, masks
+        self.architectures = {prefix: m.architecture for prefix, m in lead.models.items()}
+        self._jobs = jobs
+        parts = list(zip(lead.parts, gather([job.givens for job in jobs]), strict=True))
+
+        def filling(hook: str) -> list[tuple[Part, Any]]:
+            return [(part, given) for part, given in parts if fills(part, hook)]
+
+        self.objective = next(iter(filling("objective")), (FEDAVG, {}))
+        self.estimator = next(iter(filling("gradient")), None)
+        self.losses, self.transforms = filling("loss"), filling("transform")
+        resting = set(self.architectures[""].parameters) - set(lead.trainable)
+        self.resting = gather([j.models[""].weights.only(resting) for j in jobs]) if resting else {}
+
+    @functools.cached_property
+    def received(self) -> Params:
+        return gather([job.received for job in self._jobs])  # type: ignore[no-any-return, unused-ignore]
+
+
+class Frame:
+    """A batch inside the client axis.
+
+    Attributes:
+        loss: Each client's objective, as the first gradient found it.
+        flops: The work done for each row.
+    """
+
+    def __init__(
+        self, shaping: Shaping, axis: Axis, batch: Batch, buffers: dict[str, Tensor], lr: float
+    ) -> None:
+        self.shaping, self.axis, self.batch, self.lr = shaping, axis, batch, lr
+        self.stacked = isinstance(axis, StackedAxis)
+        self.x, self.y = axis.hide(batch.x), axis.hide(batch.y)
+        self.loss: Tensor | None = None
+        self.flops = 0.0
+        self._buffers = buffers
+
+    def reveal(self, tree: Any) -> Any:
+        """What the live clients' code sees of a tree from `gather`."""
+        if isinstance(tree, PerClient):
+            return self.axis.hide(tree.stored[self.batch.live])
+        if isinstance(tree, Model):
+            return Model(tree.architecture, self.reveal(tree.weights))
+        if isinstance(tree, dict):
+            return type(tree)({key: self.reveal(value) for key, value in tree.items()})
+        return [self.reveal(item) for item in tree] if isinstance(tree, list) else tree
+
+    @torch.enable_grad()
+    def gradient(self, stored: Mapping[str, Tensor]) -> Gradient:
+        """The gradient of each client's loss at the parameters `stored`.
+
+        Clients do not affect each other, so it is the gradient of the sum of their losses.
+        """
+        axis, shaping = self.axis, self.shaping
+        with axis.paused():
+            leaves = {name: value.detach().requires_grad_() for name, value in stored.items()}
+        first = self.loss is None
+        buffers = {n: axis.hide(b if first else b.clone()) for n, b in self._buffers.items()}
+        params = Params({name: axis.hide(leaf) for name, leaf in leaves.items()})
+        step = StepView(self, params, buffers)
+        rules = None if shaping.masks is None else Rules(axis, shaping.masks, self.batch.live)
+        if rules is not None:
+            rules.recorded = {id(value): name for name, value in params.items()}
+        context: AbstractContextManager[Any] = rules or nullcontext()
+        with context:
+            total = objective = step.of(shaping.objective).objective(step)
+            for term in shaping.losses:
+                total = total + step.of(term).loss(step)
+        losses, objective = axis.show(total), axis.show(objective)
+        uses = rules.uses if rules is not None else []
+        with axis.paused():
+            shares = self.batch.shares.to(losses.dtype)
+            wanted = [*leaves.values(), *(use.output for use in uses)]
+            found: Sequence[Tensor | None] = [None] * len(wanted)
+            if wanted and losses.requires_grad:
+                seed = shares if losses.ndim == 2 else shares.sum(1)
+                found = torch.autograd.grad(losses, wanted, seed, allow_unused=True)  # type: ignore[arg-type, unused-ignore]
+        if first:
+            self.loss = (objective.detach().reshape(axis.size, -1) * shares).sum(1)
+            for name, value in step.reassigned.items():
+                self._buffers[name].copy_(axis.show(value).detach())
+        dense = {
+            name: grad.to_dense() if grad.is_sparse else grad
+            for name, grad in zip(leaves, found, strict=False)
+            if grad is not None
+        }
+        pairs = zip(uses, found[len(leaves) :], strict=True)
+        return Gradient(dense, [(u.name, g.mT, u.input) for u, g in pairs if g is not None])
+
+    def direction(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What the optimiser descends along: the estimated gradient, transformed."""
+        axis, shaping = self.axis, self.shaping
+        step = StepView(self, Params({name: axis.hide(value) for name, value in stored.items()}))
+        estimator = shaping.estimator
+        grads = step.of(estimator).gradient(step) if estimator else step.grad(step.params)
+        if shaping.transforms:
+            own = shaping.architectures[""].initial
+            step.params, changed = step.params.only(own), grads.only(own)
+            for transform in shaping.transforms:
+                changed = step.of(transform).transform(changed, step)
+            grads = grads.without(own) | changed
+        return {name: axis.show(grad) for name, grad in grads.items()}
+
+    def scratch_buffers(self) -> dict[str, Tensor]:
+        return {name: self.axis.hide(value.clone()) for name, value in self._buffers.items()}
+
+
+@dataclass(eq=False)
+class StepView:
+    """The `Step` that parts are given, at one value of the parameters."""
+
+    frame: Frame
+    params: Params
+    buffers: dict[str, Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        self.x, self.y = self.frame.x, self.frame.y
+        self.lr, self.setup = self.frame.lr, self.frame.shaping.setup
+        self.given: Mapping[str, Any] = {}
+        self.reassigned: dict[str, Tensor] = {}
+        self._outputs: dict[str, Output] = {}
+
+    def of(self, owner: tuple[Part, Any]) -> Part:
+        """Turn to a part: show it what it was given, and return it."""
+        part, given = owner
+        self.given = self.frame.reveal(given)
+        return part
+
+    @property
+    def columns(self) -> dict[str, Tensor]:
+        return {name: self.frame.axis.hide(c) for name, c in self.frame.batch.columns.items()}
+
+    @property
+    def received(self) -> Params:
+        return self.frame.reveal(self.frame.shaping.received)  # type: ignore[no-any-return, unused-ignore]
+
+    @property
+    def output(self) -> Output:
+        return self._forward("")
+
+    def partner(self, name: str) -> Output:
+        return self._forward(f"{name}/")
+
+    def infer(self, model: Model) -> Output:
+        frame, shape = self.frame, model.architecture
+        frame.flops += shape.flops
+        with torch.no_grad():
+            return frame.shaping.replicas(shape, "score")(unshared(model), self._input())
+
+    def grad(self, params: Params) -> Params:
+        axis = self.frame.axis
+        stored = {name: axis.show(value) for name, value in params.items()}
+        grads = self.frame.gradient(stored).multiplied_out()
+        return Params({name: axis.hide(grads[name]) for name in params if name in grads})
+
+    def _forward(self, prefix: str) -> Output:
+        if prefix not in self._outputs:
+            frame, shape = self.frame, self.frame.shaping.architectures[prefix]
+            if self.buffers is None:
+                self.buffers = frame.scratch_buffers()
+            known = {**frame.reveal(frame.shaping.resting), **self.params, **self.buffers}
+            weights = {name: known[prefix + name] for name in shape.initial} if prefix else known
+            replica = frame.shaping.replicas(shape, "stack" if frame.stacked else "train")
+            self._outputs[prefix] = replica(weights, self._input())
+            self.reassigned |= {prefix + n: v for n, v in replica.reassigned(weights).items()}
+            frame.flops += 3 * shape.flops  # the backward pass costs about two forward ones
+        return self._outputs[prefix]
+
+    def _input(self) -> Tensor:
+        """The batch's inputs; a copy if a model would change them under the next one."""
+        shapes: Sequence[Architecture] = list(self.frame.shaping.architectures.values())
+        return self.x.clone() if any(shape.changes_input for shape in shapes) else self.x
+
+
+def unshared(model: Model) -> Mapping[str, Tensor]:
+    """The model's weights with copies of its buffers, which a forward pass may change in place."""
+    shape = model.architecture
+    return model.weights | {n: model.weights[n].clone() for n in shape.buffers + shape.counters}

@@ -1,0 +1,93 @@
+"""Train jobs in as few stacks as they allow, and run models without training them."""
+
+import logging
+import threading
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+
+import torch
+
+from unalike.core.model import Model, Output
+from unalike.core.rows import Rows
+from unalike.core.seeds import derive, seeded
+from unalike.core.setup import Setup
+from unalike.engine.job import Job
+from unalike.engine.probe import Verdict, probe
+from unalike.engine.replica import Replicas
+from unalike.engine.rules import Masks
+from unalike.engine.stack import Execution, fit
+from unalike.engine.step import unshared
+
+log = logging.getLogger("unalike")
+
+# How many values the widest layer may return at once while scoring.
+_SCORING_VALUES = {"cpu": 2**19, "cuda": 2**26}
+
+
+class Trainer:
+    """Safe to use from several threads at once.
+
+    Attributes:
+        obstacles: Why some jobs had to run one at a time; empty if none had to.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self.obstacles: list[str] = []
+        self._setup = setup
+        self._replicas = Replicas()
+        self._verdicts: dict[Hashable, Verdict] = {}
+        self._probing = threading.Lock()
+
+    def fit(self, jobs: Sequence[Job]) -> None:
+        stacks: dict[Hashable, list[Job]] = {}
+        for job in jobs:
+            if len(job.data):
+                stacks.setdefault(job.signature, []).append(job)
+        for stack in stacks.values():
+            stack.sort(key=lambda job: -len(job.data))
+            verdict = self._verdict(stack[0])
+            if verdict.obstacle is None:
+                self._fit_stack(stack, verdict)
+            else:
+                for job in stack:
+                    self._fit_plainly(job, verdict)
+
+    @torch.no_grad()
+    def infer(self, model: Model, rows: Rows) -> Output:
+        shape = model.architecture
+        replica, weights = self._replicas(shape, "score"), unshared(model)
+        size = max(16, _SCORING_VALUES[self._setup.device.type] // shape.width)
+        with seeded(self._setup.seed, "scoring") if shape.draws_when_scoring else nullcontext():
+            pieces = [replica(weights, rows[i : i + size].x) for i in range(0, len(rows), size)]
+        if not pieces:
+            return Output(*(None if value is None else value[:0] for value in shape.output))  # type: ignore[arg-type]
+        if len(pieces) == 1:
+            return pieces[0]
+        logits, features = zip(*pieces, strict=True)
+        return Output(torch.cat(logits), None if features[0] is None else torch.cat(features))
+
+    def _fit_stack(self, stack: list[Job], verdict: Verdict) -> None:
+        def seeds() -> list[int]:
+            return [derive("dropout", *job.key) for job in stack]
+
+        several = len(stack) > 1
+        masks = Masks(seeds, self._setup.device) if several or verdict.draws else None
+        fit(stack, self._setup, self._replicas, Execution(several, verdict.padding, masks))
+
+    def _fit_plainly(self, job: Job, verdict: Verdict) -> None:
+        # A new replica, since a module that cannot be stacked may keep state of its own.
+        with seeded("draws", *job.key) if verdict.draws else nullcontext():
+            fit([job], self._setup, Replicas(), Execution(False, verdict.padding, None))
+
+    def _verdict(self, job: Job) -> Verdict:
+        program = job.program
+        with self._probing:
+            if program in self._verdicts:
+                return self._verdicts[program]
+            verdict = probe(job, self._setup)
+            if verdict.settled:
+                self._verdicts[program] = verdict
+                if verdict.obstacle is not None and verdict.obstacle not in self.obstacles:
+                    self.obstacles.append(verdict.obstacle)
+                    log.warning("Clients train one at a time, because %s.", verdict.obstacle)
+            return verdict

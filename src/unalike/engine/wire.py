@@ -1,0 +1,111 @@
+"""A reply's way from a client's outbox to the server: encode, seal, decode, check and sum."""
+
+from collections.abc import Iterable, Sequence
+
+from unalike.core.assembly import Assembly
+from unalike.core.channels import LOSS, WEIGHT
+from unalike.core.client import Client
+from unalike.core.errors import InputError
+from unalike.core.message import Message, size
+from unalike.core.params import Params
+from unalike.core.replies import NOT_FINITE, Replies, Reply, Sum
+
+
+def check_declared(message: Message, assembly: Assembly, *, up: bool) -> None:
+    """Refuse a payload that no part declared."""
+    for name in message:
+        channel = assembly.channels.get(name)
+        if channel is None or not (channel.up if up else channel.down):
+            raise InputError(
+                f"{assembly.method} sends {name!r} {'up' if up else 'down'}, but none of its "
+                "parts declares such a channel. Add it to the part's `channels`."
+            )
+
+
+def encode(client: Client, assembly: Assembly, weight: float) -> Message | None:
+    """What a client sends after training, or None if it has nothing finite to send."""
+    channels, outbox = assembly.channels, client.outbox
+    for name, reducer in assembly.reducers.items():
+        client.scope = assembly.scope(reducer)
+        if name in outbox and (factor := reducer.scale(client)) != 1:
+            outbox[name] = outbox[name] * factor
+    if (guard := assembly.guarantee) is not None:
+        client.scope = assembly.scope(guard)
+        guard.protect(client)
+        weight = weight if WEIGHT.name in guard.covers else 1.0
+    if (assembly.codecs or assembly.secure_sum) and not _is_finite(outbox):
+        return None  # once encoded, nobody could tell
+    for codec in assembly.codecs:
+        if (payload := outbox.get(codec.channel)) is not None:
+            client.scope = assembly.scope(codec)
+            if isinstance(payload, Params):
+                payload = outbox[codec.channel] = {"values": payload, "notes": []}
+            layout = payload["values"].layout
+            payload["values"], note = codec.encode(payload["values"], client)
+            payload["notes"].append([note, layout])
+    if (secure := assembly.secure_sum) is not None:
+        client.scope = assembly.scope(secure)
+        summands = {name: outbox.pop(name) for name in list(outbox) if channels[name].summed}
+        return outbox | secure.seal(client, summands, weight)
+    return outbox if weight == 1 else outbox | {WEIGHT.name: weight}
+
+
+def traffic(message: Message) -> int:
+    """The bytes that a reply costs. One that only reports its loss is monitoring, and free."""
+    return 0 if message.keys() <= {LOSS.name, WEIGHT.name} else size(message)
+
+
+def receive(replies: Sequence[Reply], assembly: Assembly) -> Replies:
+    """Decode replies from training, reject those that are not finite, and sum what may be summed."""
+    good = [reply for reply in replies if reply.failure is None]
+    for reply in good:
+        _decode(reply.message, assembly)
+    summed = [name for name, channel in assembly.channels.items() if channel.summed]
+    early = () if assembly.keeps_updates else summed
+    sums = _sums(good, assembly, early)
+    # One look at the sums stands for a look at every summand.
+    vouched = early if all(made.total.is_finite() for made in sums.values()) else ()
+    for reply in good:
+        if not _is_finite({k: v for k, v in reply.message.items() if k not in vouched}):
+            reply.failure, reply.message = NOT_FINITE, {}
+    if any(reply.failure for reply in good):
+        sums = _sums([reply for reply in good if reply.failure is None], assembly, early)
+    for reply in good:
+        reply.message = {k: v for k, v in reply.message.items() if k not in early}
+    return Replies(replies, assembly.channels, sums)
+
+
+def join(pieces: Iterable[Replies], order: Sequence[int], assembly: Assembly) -> Replies:
+    """The replies of several stacks, in the `order` of their clients; sums add up by stack."""
+    replies: dict[int, Reply] = {}
+    sums: dict[tuple[str, str], Sum] = {}
+    for piece in pieces:
+        replies.update((reply.client, reply) for reply in (*piece, *piece.failed))
+        for key, made in piece.sums.items():
+            sums[key] = Sum.join([sums[key], made]) if key in sums else made
+    return Replies([replies[client] for client in order], assembly.channels, sums)
+
+
+def _sums(
+    replies: Sequence[Reply], assembly: Assembly, channels: Sequence[str]
+) -> dict[tuple[str, str], Sum]:
+    groups = Replies(replies, assembly.channels).by_group()
+    return {
+        (group, channel): members.sum(channel)
+        for group, members in groups.items()
+        for channel in channels
+        if members.carry(channel)
+    }
+
+
+def _decode(message: Message, assembly: Assembly) -> None:
+    for codec in reversed(assembly.codecs):
+        if (payload := message.get(codec.channel)) is not None:
+            note, layout = payload["notes"].pop()
+            payload["values"] = codec.decode(payload["values"], note, layout)
+            if not payload["notes"]:
+                message[codec.channel] = payload["values"]
+
+
+def _is_finite(message: Message) -> bool:
+    return all(payload.is_finite() for payload in message.values() if isinstance(payload, Params))

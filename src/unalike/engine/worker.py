@@ -1,0 +1,193 @@
+"""The clients' side of an exchange.
+
+A task is a generator that yields the phases it wants trained. The tasks of a stack's clients
+advance together, so that their phases can be trained together.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from unalike.core.assembly import Assembly
+from unalike.core.channels import LOSS, SIZE
+from unalike.core.client import PRIVATE, Client
+from unalike.core.errors import InputError
+from unalike.core.message import size
+from unalike.core.model import Model
+from unalike.core.params import Params
+from unalike.core.part import Part
+from unalike.core.replies import NOT_FINITE, Reply
+from unalike.core.rows import Rows
+from unalike.core.setup import Setup
+from unalike.core.training import Phases
+from unalike.data.federation import Federation
+from unalike.engine import wire
+from unalike.engine.exchange import COUNT, PERSONAL, SCORE, SHARED, TRAIN, Call, Request
+from unalike.engine.job import Job
+from unalike.engine.store import Store
+from unalike.engine.trainer import Trainer
+
+
+class Worker:
+    """Holds clients' rows and state, and answers for them. Threads may share one."""
+
+    def __init__(self, federation: Federation, assembly: Assembly, setup: Setup) -> None:
+        self.federation, self.assembly, self.setup = federation, assembly, setup
+        self.store = Store()
+        self.trainer = Trainer(setup)
+
+    @torch.no_grad()
+    def answer(self, request: Request, calls: Sequence[Call]) -> list[Reply]:
+        """The replies, still encoded, of the clients of one stack."""
+        clients = [self._client(request, call) for call in calls]
+        if request.task == TRAIN:
+            self._advance(clients, [self._train(client) for client in clients])
+            return [self._trained(client) for client in clients]
+        if request.task == SCORE:
+            self._score(clients, personal=request.with_model)
+        elif request.task == COUNT:
+            for client in clients:
+                client.outbox[SIZE.name] = len(client.data)
+        else:
+            self._part_task(clients, request)
+        return [_reply(client, client.outbox, size(client.outbox)) for client in clients]
+
+    @torch.no_grad()
+    def model(self, request: Request) -> Model:
+        """The model that the one client of a scoring request predicts with."""
+        client = self._client(request, request.calls[0])
+        self._personalise([client])
+        return client.model
+
+    def _client(self, request: Request, call: Call) -> Client:
+        client = Client(
+            id=call.client,
+            round=request.round,
+            visit=call.visit,
+            setup=self.setup,
+            data=self.federation.training_rows(call.client),
+            inbox=call.message,
+            group=call.group,
+            trainer=self.trainer,
+            private_names=self.assembly.private_names,
+            stored=self.store.state(call.client),
+            memories={} if request.observing else self.store.memories(call.client),
+        )
+        if request.with_model:
+            client.scope = self.assembly.scope(self.assembly.router)
+            client.model = self.assembly.router.load(client)
+        else:
+            client.model = client.assemble(client.own, {})
+        client.received = client.model.weights
+        return client
+
+    def _advance(self, clients: Sequence[Client], tasks: Sequence[Phases]) -> None:
+        """Run every task to its end, training together the phases that they yield together."""
+        running = list(zip(clients, tasks, strict=True))
+        while running:
+            asked = [(c, task, phase) for c, task in running if (phase := next(task, None))]
+            jobs = [Job.for_client(phase, client, self.assembly) for client, _, phase in asked]
+            self.trainer.fit(jobs)
+            running = [(client, task) for client, task, _ in asked]
+            for (client, _), job in zip(running, jobs, strict=True):
+                _account(client, job)
+
+    def _hook(self, part: Part, name: str, client: Client) -> Phases:
+        client.scope = self.assembly.scope(part)
+        yield from getattr(part, name)(client) or ()
+
+    def _train(self, client: Client) -> Phases:
+        assembly = self.assembly
+        for part in assembly.filling("receive"):
+            yield from self._hook(part, "receive", client)
+        yield from self._hook(assembly.one("train"), "train", client)
+        self._fill_outbox(client)
+        for part in assembly.filling("reply"):
+            yield from self._hook(part, "reply", client)
+
+    def _fill_outbox(self, client: Client) -> None:
+        weights, start = client.model.weights, client.received
+        for channel, names in self.assembly.shared_names(client.model.architecture).items():
+            if channel in self.assembly.channels:
+                changes = {name: _minus(weights[name], start[name]) for name in names}
+                client.outbox[channel] = Params(changes)
+        if LOSS.name in self.assembly.channels and client.loss is not None:
+            loss = torch.scalar_tensor(client.loss, dtype=torch.float32)
+            client.outbox[LOSS.name] = Params(loss=loss)
+
+    def _trained(self, client: Client) -> Reply:
+        wire.check_declared(client.outbox, self.assembly, up=True)
+        weight = float(len(client.data))
+        for part in self.assembly.filling("weigh"):
+            client.scope = self.assembly.scope(part)
+            weight = part.weigh(client, weight)
+        finite = math.isfinite(client.loss or 0.0)
+        if private := self.assembly.private_names(client.model.architecture):
+            kept = client.state_of(PRIVATE)["weights"] = client.model.weights.only(private)
+            finite = finite and kept.is_finite()
+        if not finite or (message := wire.encode(client, self.assembly, weight)) is None:
+            return Reply(client=client.id, version=client.round, failure=NOT_FINITE)
+        if client.touched:
+            self.store.hold(client.id, client.touched)
+        return _reply(client, message, wire.traffic(message))
+
+    def _part_task(self, clients: Sequence[Client], request: Request) -> None:
+        scope, name = request.task.split(".")
+        part = self.assembly.part_at(scope)
+        if not getattr(getattr(part, name), "is_task", False):
+            raise InputError(f"{type(part).__name__}.{name} is not marked with @task.")
+        self._advance(clients, [self._hook(part, name, client) for client in clients])
+        for client in clients:
+            wire.check_declared(client.outbox, self.assembly, up=True)
+            if client.touched and not request.observing:
+                self.store.keep(client.id, client.touched)
+
+    def _personalise(self, clients: Sequence[Client]) -> None:
+        part = self.assembly.one("personalise")
+        self._advance(clients, [self._hook(part, "personalise", client) for client in clients])
+
+    def _score(self, clients: Sequence[Client], *, personal: bool) -> None:
+        """Fill outboxes with evidence on test rows: of the shared model, and of clients' own."""
+        rows = [self.federation.test_rows(client.id) for client in clients]
+        if (weights := clients[0].inbox.get(SHARED)) is not None:
+            evidence = self._evidence(self.setup.model.having(weights), Rows.join(rows))
+            pieces = {name: v.split([len(r) for r in rows]) for name, v in evidence.items()}
+            for k, client in enumerate(clients):
+                client.outbox[SHARED] = {name: piece[k] for name, piece in pieces.items()}
+        if personal:
+            self._personalise(clients)
+            for client, own in zip(clients, rows, strict=True):
+                client.outbox[PERSONAL] = self._evidence(client.model, own)
+
+    def _evidence(self, model: Model, rows: Rows) -> dict[str, torch.Tensor]:
+        evidence = self.setup.task.evidence(self.trainer.infer(model, rows).logits, rows.y)
+        return {name: value.cpu() for name, value in evidence.items()}
+
+
+def _account(client: Client, job: Job) -> None:
+    """Add a finished phase to the client's work, and one of the method's own to its totals."""
+    client.flops += job.flops
+    if job.phase.parts is not None or not job.rows:
+        return
+    before = (client.loss or 0.0) * client.rows_trained
+    client.rows_trained += job.rows
+    client.loss = (before + job.loss_sum) / client.rows_trained
+    if not client.private_names(client.model.architecture).issuperset(job.trainable):
+        client.reach += job.lr * job.optimizer.reach(job.steps)
+
+
+def _minus(after: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+    """Flags cannot be subtracted, so their change travels as a small integer."""
+    return after.char() - before.char() if after.dtype == torch.bool else after - before
+
+
+def _reply(client: Client, message: dict[str, object], traffic: int) -> Reply:
+    return Reply(
+        client=client.id,
+        message=message,
+        group=client.group,
+        version=client.round,
+        bytes_up=traffic,
+        flops=client.flops,
+    )

@@ -1,0 +1,1 @@
+"""Simulated devices and links. Time is computed from work and bytes; nothing sleeps."""

@@ -1,0 +1,1 @@
+"""How unalike the clients of a federation are."""

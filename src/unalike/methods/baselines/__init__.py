@@ -1,0 +1,5 @@
+"""FedAvg, and the two references that it lies between."""
+
+from unalike.methods.baselines.references import centralized, fedavg, local
+
+__all__ = ["centralized", "fedavg", "local"]

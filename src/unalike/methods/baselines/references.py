@@ -1,0 +1,56 @@
+"""FedAvg, training alone, and training on pooled rows."""
+
+from dataclasses import dataclass
+
+from unalike.core import needs
+from unalike.core.method import Method, method
+from unalike.core.part import Driver
+from unalike.core.server import Server
+from unalike.core.training import Phase
+from unalike.methods.blocks.weights import PrivateModel
+
+
+@method(
+    family="baselines",
+    paper="McMahan et al., 2017",
+    basis="recalled",
+    exempt={"differs": "It is FedAvg."},
+)
+def fedavg() -> Method:
+    """Clients train the model that they receive; the server takes the mean by their row counts.
+
+    Running statistics are averaged too, and whole-number buffers take the largest value.
+    """
+    return Method()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alone(PrivateModel):
+    denies = (needs.AGGREGATION,)
+
+
+@method(family="baselines", basis="recalled")
+def local() -> Method:
+    """Each client trains alone, for as long as it would in a federation. Nothing is sent."""
+    return Method(Alone())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooled(Driver):
+    """The server trains on all rows, and keeps its optimiser's moments between rounds."""
+
+    pools_data = True
+    denies = (needs.CLIENT_TRAINING, needs.AGGREGATION, needs.SELECTION)
+
+    def drive(self, server: Server) -> None:
+        phase = Phase(model=server.model, data=server.pooled, memory=server.state)
+        server.log_loss(server.fit(phase))
+
+
+@method(family="baselines", basis="recalled")
+def centralized() -> Method:
+    """One model trains on all clients' rows, for `epochs` in each round.
+
+    It is a reference point and not a federated method, so its traffic is reported as null.
+    """
+    return Method(Pooled())

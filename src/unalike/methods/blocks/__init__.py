@@ -1,0 +1,1 @@
+"""Parts and formulas that several methods share."""

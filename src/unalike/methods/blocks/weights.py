@@ -1,0 +1,42 @@
+"""How much each client counts, and which weights it keeps to itself."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from unalike.core.client import Client
+from unalike.core.model import Architecture
+from unalike.core.part import Part
+from unalike.core.setup import Setup
+
+
+@dataclass(frozen=True, kw_only=True)
+class EqualWeights(Part):
+    """Every client counts the same, however many rows it has."""
+
+    def weigh(self, client: Client, weight: float) -> float:
+        return 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivateHead(Part):
+    """The last `layers` linear layers never leave the client."""
+
+    layers: int = 1
+
+    def check(self, setup: Setup) -> Iterable[str]:
+        found = min(len(model.architecture.linear_layers) for model in setup.models.values())
+        if found < self.layers:
+            yield f"it keeps {self.layers} linear layers private, but the model has {found}."
+
+    def private(self, architecture: Architecture) -> Iterable[str]:
+        return architecture.last_layers(self.layers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivateModel(Part):
+    """No weight ever leaves the client, so clients may have any architectures."""
+
+    mixes_models = True
+
+    def private(self, architecture: Architecture) -> Iterable[str]:
+        return architecture.initial

@@ -1,0 +1,7 @@
+"""Corrections for clients that drift apart while they train."""
+
+from unalike.methods.drift.fednova import fednova
+from unalike.methods.drift.fedprox import fedprox
+from unalike.methods.drift.scaffold import scaffold
+
+__all__ = ["fednova", "fedprox", "scaffold"]

@@ -1,0 +1,111 @@
+"""Each task's loss and scores."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from unalike.core.errors import InputError
+from unalike.core.rows import Schema
+from unalike.core.setup import Task
+from unalike.models import scores
+
+Evidence = Mapping[str, Tensor]
+
+
+def task_for(schema: Schema) -> Task:
+    return {"classification": Classification, "regression": Regression}[schema.task](schema.outputs)
+
+
+def _misshapen(logits: Tensor, wanted: str) -> InputError:
+    return InputError(
+        f"The model returns shape {tuple(logits.shape[1:])} for each row, but the data needs {wanted}."
+    )
+
+
+@dataclass(frozen=True)
+class Classification:
+    """Cross-entropy. With two classes a model may also return the second one's logit alone."""
+
+    classes: int
+    main_score = "accuracy"
+    higher_is_better = True
+
+    def check(self, logits: Tensor) -> None:
+        single = self.classes == 2 and logits[0].numel() == 1
+        if not single and (logits.ndim != 2 or logits.shape[1] < self.classes):
+            raise _misshapen(logits, f"a logit for each of its {self.classes} classes")
+
+    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(class_logits(logits), y, reduction="none")
+
+    def evidence(self, logits: Tensor, y: Tensor) -> dict[str, Tensor]:
+        logits = class_logits(logits).float()
+        chances = logits.double().softmax(1)[:, : self.classes]
+        return {"y": y, "guess": logits.argmax(1), "chances": chances, "loss": self.loss(logits, y)}
+
+    def main(self, evidence: Evidence) -> float:
+        return float(np.mean(evidence["guess"].numpy() == evidence["y"].numpy()))
+
+    def scores(self, evidence: Evidence) -> dict[str, float]:
+        y, guess, chances = (evidence[name].numpy() for name in ("y", "guess", "chances"))
+        width = max(self.classes, int(guess.max()) + 1)
+        hits, predicted, actual = (
+            np.bincount(v, minlength=width) for v in (y[y == guess], guess, y)
+        )
+        # Of two classes, the second is the positive one; more are scored one against the rest.
+        judged = np.array([1]) if self.classes == 2 else np.arange(self.classes)
+        return {
+            "accuracy": self.main(evidence),
+            "loss": float(evidence["loss"].double().mean()),
+            "auc": scores.macro_auc(chances[:, judged], y[:, None] == judged),
+            "f1": scores.f1(hits[judged], predicted[judged], actual[judged]),
+            "balanced_accuracy": float((hits[actual > 0] / actual[actual > 0]).mean()),
+            "calibration_error": scores.calibration_error(chances.max(1), y == guess),
+        }
+
+
+def class_logits(logits: Tensor) -> Tensor:
+    """A logit for each class, also where the model returns one for two."""
+    if logits.ndim == 2 and logits.shape[1] > 1:
+        return logits
+    return F.pad(logits.reshape(len(logits), 1), (1, 0))
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Mean squared error."""
+
+    outputs: int
+    main_score = "rmse"
+    higher_is_better = False
+
+    def check(self, logits: Tensor) -> None:
+        if logits.ndim == 0 or logits[0].numel() != self.outputs:
+            raise _misshapen(
+                logits, f"{self.outputs}, since floating-point targets make it a regression task"
+            )
+
+    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
+        errors = logits.reshape(-1, self.outputs) - y.reshape(-1, self.outputs).to(logits.dtype)
+        return errors.square().mean(1)
+
+    def evidence(self, logits: Tensor, y: Tensor) -> dict[str, Tensor]:
+        y = y.reshape(-1, self.outputs).double()
+        return {"y": y, "error": logits.reshape(-1, self.outputs).double() - y}
+
+    def main(self, evidence: Evidence) -> float:
+        return math.sqrt(float(evidence["error"].square().mean()))
+
+    def scores(self, evidence: Evidence) -> dict[str, float]:
+        squared, spread = evidence["error"].square().mean(0), evidence["y"].var(0, correction=0)
+        return {
+            "rmse": self.main(evidence),
+            "loss": float(squared.mean()),
+            "r2": float(torch.where(spread > 0, 1 - squared / spread, math.nan).mean()),
+            "mae": float(evidence["error"].abs().mean()),
+        }

@@ -1,0 +1,1 @@
+"""A run folder's files as one HTML page that works offline."""

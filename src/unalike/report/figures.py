@@ -1,0 +1,86 @@
+"""The report's figures, as SVG."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MAX_CLIENTS_DRAWN, MAX_NAMES = 200, 20
+_STYLE: dict[Any, Any] = {
+    "svg.hashsalt": "unalike",
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.prop_cycle": matplotlib.cycler(color=COLOURS),
+}
+
+
+def styled() -> Any:
+    """The context in which figures are made."""
+    return matplotlib.rc_context(_STYLE)
+
+
+def split(profile: Mapping[str, Any]) -> str:
+    """Each client's mix of classes."""
+    counts = np.array(profile["counts"])
+    shown = np.unique(np.linspace(0, len(counts) - 1, MAX_CLIENTS_DRAWN).astype(int))
+    mixes = counts[shown] / counts[shown].sum(1, keepdims=True)
+    axes = _axes()
+    image = axes.imshow(mixes.T, aspect="auto", cmap="Blues", vmin=0, interpolation="none")
+    axes.figure.colorbar(image, label="share of the client's rows")
+    _name_ticks(axes.xaxis, [profile["ids"][k] for k in shown], most=10)
+    _name_ticks(axes.yaxis, profile["class_names"], most=MAX_NAMES)
+    axes.set_xlabel("client" if len(shown) == len(counts) else f"{len(shown)} of the clients")
+    return _svg(axes)
+
+
+def ranked(values: Sequence[float], label: str) -> str:
+    """One value for each client, from the largest to the smallest."""
+    ordered = np.sort(values)[::-1]
+    picked = np.unique(np.linspace(0, len(ordered) - 1, 2000).astype(int))
+    axes = _axes()
+    axes.stairs(ordered[picked], np.append(picked, len(ordered)) + 0.5, fill=True)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="clients, in order", ylabel=label)
+    return _svg(axes)
+
+
+def curves(lines: Mapping[str, Sequence[tuple[float, float]]], label: str) -> str:
+    """Named lines of (round, value)."""
+    axes = _axes()
+    for (name, points), dashes in zip(lines.items(), ("-", "--", ":"), strict=False):
+        axes.plot(*zip(*points, strict=True), dashes, label=name, marker="." * (len(points) < 30))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="round", ylabel=label)
+    axes.grid(alpha=0.25)
+    if len(lines) > 1:
+        axes.legend(frameon=False)
+    return _svg(axes)
+
+
+def _axes() -> Axes:
+    return Figure(figsize=(5, 3.2), layout="constrained").add_subplot()
+
+
+def _name_ticks(axis: Any, names: Sequence[str], *, most: int) -> None:
+    places = range(0, len(names), -(-len(names) // most))
+    axis.set_ticks(places, [names[k][:14] for k in places])
+
+
+def _svg(axes: Axes) -> str:
+    text = io.StringIO()
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    figure.savefig(
+        text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    )
+    return text.getvalue()[text.getvalue().index("<svg") :]

@@ -1,0 +1,1 @@
+"""Experiments: their settings, how they run, and the folders that they leave."""

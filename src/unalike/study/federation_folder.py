@@ -1,0 +1,84 @@
+"""A federation folder: the recipe, each client's row numbers and the profile, but not the data."""
+
+import csv
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from unalike.core.errors import InputError
+from unalike.core.rows import Rows
+from unalike.data.dataset import Dataset
+from unalike.data.federation import Federation
+from unalike.data.groups import Groups
+from unalike.measures.profile import Profile
+from unalike.study import files
+from unalike.study.settings import RECORD, Loading, read_toml
+
+RECIPE, INDICES, PROFILE = "federation.toml", "indices.safetensors", "profile.json"
+_ROLES = ("members", "train", "test")
+
+
+def is_one(folder: Path) -> bool:
+    return (folder / RECIPE).is_file()
+
+
+def write(federation: Federation, profile: Profile, folder: Path, *, export: bool) -> None:
+    """Write a new folder; with `export`, also a CSV file for each client."""
+    groups: dict[str, Groups] = {role: getattr(federation, role) for role in _ROLES}
+    arrays = {
+        f"{role}.{k}": getattr(g, k) for role, g in groups.items() for k in ("rows", "starts")
+    }
+    record = {
+        "data_checksum": federation.dataset.checksum,
+        "checksum": federation.checksum,
+        "notes": list(federation.notes),
+    }
+    with files.new_folder(folder) as draft:
+        files.write(draft / INDICES, safetensors.numpy.save(arrays))
+        files.write(draft / PROFILE, files.as_json(profile.to_dict()))
+        if export:
+            _export(federation, draft / "clients")
+        files.write(draft / RECIPE, files.as_toml(federation.recipe, record))
+
+
+def read(folder: Path, load: Callable[[Loading], Dataset]) -> Federation:
+    """The federation, if the data is still what it was made from."""
+    recipe = read_toml(folder / RECIPE)
+    record = recipe.pop(RECORD, {})
+    data = load(Loading.of({k: v for k, v in recipe.items() if k in Loading.model_fields}))
+    if data.checksum != record.get("data_checksum"):
+        raise InputError(f"The data has changed since {folder} was made. Split it again.")
+    try:
+        arrays = safetensors.numpy.load((folder / INDICES).read_bytes())
+        groups = {role: Groups(arrays[f"{role}.rows"], arrays[f"{role}.starts"]) for role in _ROLES}
+    except (OSError, SafetensorError, KeyError) as error:
+        raise InputError(f"Cannot read {folder / INDICES}: {error}") from error
+    made = Federation(
+        dataset=data,
+        recipe=recipe | {"data": Loading.of({"data": recipe.get("data")}).data},
+        folder=folder.resolve(),
+        notes=tuple(record.get("notes", ())),
+        **groups,  # type: ignore[arg-type]
+    )
+    if made.checksum != record.get("checksum"):
+        raise InputError(f"{folder / INDICES} has changed since it was written. Split again.")
+    return made
+
+
+def _export(federation: Federation, folder: Path) -> None:
+    folder.mkdir()
+    data = federation.dataset
+    for client in range(len(federation)):
+        x, y = Rows(data.train, federation.members[client]).take()
+        inputs, targets = x.flatten(1).numpy(), y.numpy()
+        labels = np.array(data.classes)[targets] if data.classes else targets
+        text = io.StringIO()
+        table = csv.writer(text, lineterminator="\n")
+        table.writerow([*(f"x{column}" for column in range(inputs.shape[1])), "label"])
+        table.writerows([*map(str, row), label] for row, label in zip(inputs, labels, strict=True))
+        name = f"client-{client:0{len(str(len(federation) - 1))}}.csv"
+        (folder / name).write_text(text.getvalue(), encoding="utf-8")

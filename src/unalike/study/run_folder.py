@@ -1,0 +1,135 @@
+"""A run folder: what is in it, and how it stays whole whenever the run is stopped."""
+
+import json
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors.torch
+import torch
+from torch import nn
+
+from unalike.core.errors import InputError
+from unalike.core.message import pack, unpack
+from unalike.study import files
+from unalike.study.settings import FORMAT, RECORD, read_toml
+
+EXPERIMENT, ROUNDS, SUMMARY = "experiment.toml", "rounds.jsonl", "summary.json"
+MODEL, CLIENTS, PROFILE, REPORT = "model.safetensors", "clients", "profile.json", "report.html"
+CHECKPOINT = "checkpoint/state.safetensors"
+
+# A checkpoint is due after this many times what the last one took, which keeps them near 3%.
+_PATIENCE = 30
+_FIRST_COST = 0.02
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._due = time.perf_counter() + _PATIENCE * _FIRST_COST
+
+    @classmethod
+    def create(
+        cls, path: Path, settings: Mapping[str, Any], record: Mapping[str, Any], profile: Any
+    ) -> "RunFolder":
+        with files.new_folder(path) as draft:
+            cls(draft).write_settings(settings, record)
+            files.write(draft / PROFILE, files.as_json(profile))
+        return cls(path)
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        if not (path / EXPERIMENT).is_file():
+            raise InputError(f"{path} is not a run folder: it has no {EXPERIMENT}.")
+        return cls(path)
+
+    def read_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The settings, and what was recorded beside them."""
+        values = read_toml(self.path / EXPERIMENT)
+        return values, values.pop(RECORD, {})
+
+    def write_settings(self, settings: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+        versions = {name: version(name) for name in ("unalike", "torch", "numpy")}
+        versions["python"] = platform.python_version()
+        files.write(
+            self.path / EXPERIMENT, files.as_toml(settings, {**record, "versions": versions})
+        )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes from running in the folder."""
+        (self.path / CHECKPOINT).parent.mkdir(exist_ok=True)
+        try:
+            with filelock.FileLock((self.path / CHECKPOINT).with_name("lock"), timeout=0):
+                yield
+        except filelock.Timeout as error:
+            raise InputError(f"Another process is running in {self.path}.") from error
+
+    def read_checkpoint(self, device: torch.device) -> dict[str, Any] | None:
+        path = self.path / CHECKPOINT
+        if not path.exists():
+            return None
+        try:
+            stored: dict[str, Any] = unpack(path.read_bytes(), device)
+        except InputError as error:
+            raise InputError(f"{path} is damaged. Remove it to start from round 1.") from error
+        if stored.pop("format") != FORMAT:
+            raise InputError(f"{path} was written by a newer version of unalike.")
+        return stored
+
+    def rewind(self, rounds: int) -> list[dict[str, Any]]:
+        """Cut the log back to the rounds that the checkpoint holds, and return them."""
+        path = self.path / ROUNDS
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        try:
+            history = [json.loads(line) for line in lines[:rounds]]
+        except ValueError:
+            history = []
+        if len(history) < rounds:
+            raise InputError(f"{path} lacks some of the {rounds} rounds that the checkpoint holds.")
+        with path.open("ab") as file:
+            file.truncate(sum(map(len, lines[:rounds])))
+        return history
+
+    def log(self, record: Mapping[str, Any]) -> None:
+        with (self.path / ROUNDS).open("a", encoding="utf-8") as file:
+            file.write(files.as_json(record))
+
+    def checkpoint(self, snapshot: Callable[[], dict[str, Any]], *, force: bool) -> None:
+        """Write a checkpoint if one is due. The log reaches the disk first."""
+        began = time.perf_counter()
+        if not force and began < self._due:
+            return
+        with (self.path / ROUNDS).open("ab") as file:
+            os.fsync(file.fileno())
+        files.write(self.path / CHECKPOINT, pack({"format": FORMAT, **snapshot()}))
+        ended = time.perf_counter()
+        self._due = ended + _PATIENCE * (ended - began)
+
+    def write_model(self, module: nn.Module, name: str = MODEL) -> None:
+        # Copies, so that tied weights are stored under each of their names.
+        state = {key: value.clone().contiguous() for key, value in module.state_dict().items()}
+        (self.path / name).parent.mkdir(exist_ok=True)
+        files.write(self.path / name, safetensors.torch.save(state))
+
+    def write_summary(self, summary: Mapping[str, Any], client_scores: Sequence[float]) -> None:
+        files.write(
+            self.path / "clients.json", files.as_json({"format": FORMAT, "scores": client_scores})
+        )
+        files.write(self.path / SUMMARY, files.as_json(summary))
+
+    def withdraw_summary(self) -> None:
+        """Mark the run as unfinished."""
+        (self.path / SUMMARY).unlink(missing_ok=True)
+
+    def write_report(self) -> Path:
+        from unalike.report.page import render
+
+        files.write(self.path / REPORT, render(self.path))
+        return self.path / REPORT

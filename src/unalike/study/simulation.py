@@ -1,0 +1,238 @@
+"""From settings to an engine that is ready to play rounds."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unalike.backends.isolated import IsolatedBackend
+from unalike.backends.local import LocalBackend
+from unalike.core.assembly import Assembly
+from unalike.core.errors import InputError
+from unalike.core.method import Method
+from unalike.core.model import Model
+from unalike.core.optimizers import OPTIMIZERS, SCHEDULES
+from unalike.core.rows import Schema
+from unalike.core.seeds import derive, seeded
+from unalike.core.setup import Setup
+from unalike.data.dataset import Dataset
+from unalike.data.federation import Federation
+from unalike.engine.coordinator import Coordinator
+from unalike.engine.rounds import Rounds
+from unalike.engine.stacking import default_width
+from unalike.engine.worker import Worker
+from unalike.fleet.presets import FLEETS
+from unalike.models.tasks import task_for
+from unalike.models.zoo import Blueprint, default_model
+from unalike.study import catalogue, federations
+from unalike.study.settings import Experiment, Splitting
+
+EVALUATIONS = 20
+# The settings that Python callers may give as objects that no text could build again.
+OBJECT_SETTINGS = ("data", "public", "model", "method")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Simulation:
+    """An experiment, built.
+
+    Attributes:
+        settings: Every setting, resolved.
+        objects: The names of the settings that were given as Python objects.
+    """
+
+    settings: Experiment
+    objects: tuple[str, ...]
+    federation: Federation
+    backend: LocalBackend
+    rounds: Rounds
+
+    @property
+    def server(self) -> Coordinator:
+        return self.rounds.server
+
+
+def separate(values: Mapping[str, Any]) -> tuple[Experiment, dict[str, Any]]:
+    """Keywords as checked settings, and apart from them the Python objects among them."""
+    texts, objects = dict(values), {}
+    for key, value in values.items():
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        specs = [os.fspath(v) if isinstance(v, os.PathLike) else _spec(v) for v in items]
+        if key in OBJECT_SETTINGS and not all(
+            isinstance(s, str | int | float | None) for s in specs
+        ):
+            objects[key] = texts.pop(key)
+        else:
+            texts[key] = specs if isinstance(value, list | tuple) else specs[0]
+    return Experiment.of(texts), objects
+
+
+def build(
+    settings: Experiment, objects: Mapping[str, Any], *, isolated: bool = False
+) -> Simulation:
+    """Check everything, cheapest first, and build the simulation.
+
+    Args:
+        isolated: Whether clients get a method and models of their own, and messages as bytes.
+    """
+    method = objects.get("method") or catalogue.build_method(settings.method)
+    if not isinstance(method, Method):
+        raise InputError(f"A method is a spec or a Method, not {method!r}. Call it, to get one.")
+    assembly = Assembly(method)
+    assembly.check()
+    models = objects.get("model", settings.model or [])
+    listed = models if isinstance(models, list | tuple) else [models]
+    blueprints = [catalogue.blueprint_of(model) for model in listed]
+    optimizers = tuple(map(OPTIMIZERS.build, settings.optimizer))
+    schedules = tuple(map(SCHEDULES.build, settings.schedule))
+    fleet = FLEETS.build(settings.fleet)
+    device = _device(settings.device)
+
+    federation = _federation(settings, objects, device)
+    schema, clients = federation.dataset.schema, len(federation)
+    if (cohort := settings.cohort or clients) > clients:
+        raise InputError(f"cohort must be at most the number of clients, {clients}, not {cohort}.")
+    blueprints = blueprints or [catalogue.build_model(default_model(schema))]
+    factory = _Factory(blueprints, schema, _sample(federation), method, settings.seed)
+    setup = Setup(
+        clients=clients,
+        cohort=cohort,
+        rounds=settings.rounds,
+        epochs=settings.epochs,
+        batch_size=settings.batch_size,
+        lr=settings.lr,
+        optimizers=optimizers,
+        schedules=schedules,
+        seed=settings.seed,
+        schema=schema,
+        task=task_for(schema),
+        models=factory.initial(),
+        fresh=factory.fresh,
+        public=federation.public,
+        device=device,
+    )
+    for model in setup.models.values():
+        setup.task.check(model.architecture.output.logits)
+    assembly.check(setup)
+
+    width = settings.width or default_width(setup, int(federation.train.sizes.max()), cores())
+    workers = min(settings.workers or cores(), cores()) if device.type == "cpu" else 1
+    if isolated:
+        twin = Method(*map(replace, method.parts), spec=method.spec, labels=method.labels)
+        worker = Worker(federation, Assembly(twin), replace(setup, models=factory.initial()))
+    else:
+        worker = Worker(federation, assembly, setup)
+    kind = IsolatedBackend if isolated else LocalBackend
+    backend = kind(worker, assembly, width=width, workers=workers)
+    pooled = federation.pooled if assembly.driver.pools_data else None
+    server = Coordinator(assembly, setup, backend, fleet.devices(clients, settings.seed), pooled)
+
+    recipe = {"data": [str(federation.folder)]} if federation.folder else federation.recipe
+    remade = "data" in recipe
+    unsplit = dict.fromkeys(set(Splitting.model_fields) - {"seed"})
+    resolved = settings.having(
+        **unsplit | dict(recipe if remade or not isinstance(objects["data"], Federation) else {}),
+        model=[blueprint.spec or "(given in Python)" for blueprint in blueprints],
+        method=str(method),
+        cohort=cohort,
+        optimizer=[optimizer.spec for optimizer in optimizers],
+        schedule=[schedule.spec for schedule in schedules],
+        eval_every=settings.eval_every or max(1, settings.rounds // EVALUATIONS),
+        fleet=fleet.spec,
+        device=str(device),
+        width=width,
+    )
+    return Simulation(
+        settings=resolved,
+        objects=tuple(key for key in objects if key != "data" or not remade),
+        federation=federation,
+        backend=backend,
+        rounds=Rounds(server),
+    )
+
+
+def cores() -> int:
+    """The cores that this process may use, which in a container are fewer than the host has."""
+    from joblib import cpu_count
+
+    return int(cpu_count())
+
+
+def _spec(thing: Any) -> Any:
+    """The spec of a typed object that text can build again; anything else as it is."""
+    if isinstance(thing, Method) and not catalogue.can_build(thing):
+        return thing
+    return thing.item() if isinstance(thing, np.generic) else federations.spec_of(thing) or thing
+
+
+def _device(name: str) -> torch.device:
+    name = name.lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = name.partition(":")
+    if name != "cpu" and (kind != "cuda" or not (number or "0").isdigit()):
+        raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
+        raise InputError(f"There is no device {name}: torch sees {torch.cuda.device_count()} GPUs.")
+    return torch.device(name)
+
+
+def _federation(
+    settings: Experiment, objects: Mapping[str, Any], device: torch.device
+) -> Federation:
+    given = objects.get("data")
+    if not isinstance(given, Dataset | Federation | None):
+        raise InputError(f"Wrap the {type(given).__name__} as Dataset(x, y) first.")
+    public = objects.get("public", settings.public)
+    if isinstance(public, str):
+        public = federations.public_data(public, settings)
+    if not isinstance(public, Dataset | float | None):
+        raise InputError("public must be a share of the rows, or a data set.")
+    return federations.federation_for(settings, given).reserving(
+        validation=settings.validation_fraction, public=public, seed=settings.seed, device=device
+    )
+
+
+def _sample(federation: Federation) -> Tensor:
+    rows = federation.training_rows(0)
+    return rows[np.arange(2) % len(rows)].x
+
+
+@dataclass(frozen=True)
+class _Factory:
+    """Builds the run's models under its seed."""
+
+    blueprints: Sequence[Blueprint]
+    schema: Schema
+    sample: Tensor
+    method: Method
+    seed: int
+
+    def initial(self) -> dict[str, Model]:
+        seeds = [
+            self.seed,
+            *(derive(self.seed, "model", k) for k in range(1, len(self.blueprints))),
+        ]
+        return {str(k): self._model(self.blueprints[k], seed) for k, seed in enumerate(seeds)}
+
+    def fresh(self, number: int) -> Model:
+        return self._model(self.blueprints[0], derive(self.seed, "fresh", number), redraw=True)
+
+    def _model(self, blueprint: Blueprint, seed: int, *, redraw: bool = False) -> Model:
+        with seeded(seed):
+            module = blueprint.build(self.schema)
+            if not isinstance(module, nn.Module):
+                raise InputError(f"The model must be an nn.Module, not a {type(module).__name__}.")
+            model = Model.of(module, self.sample)
+            for part in self.method.parts:
+                if (rewritten := part.rewrite(model.architecture)) is not None:
+                    model = Model.of(rewritten, self.sample)
+            if redraw:  # the function may return the same weights whatever the seed
+                model = model.redrawn()
+        if not model.architecture.parameters:
+            raise InputError("The model has no parameter to train.")
+        return model
