@@ -26,8 +26,21 @@ import unalike as ua
 from unalike.core.seeds import generator
 from unalike.engine.batches import batch_order
 
+FORKED = []
+
+
+def private_mib_of_children():
+    """What this process's children hold beyond the pages that they share with it."""
+    ids = " ".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
+    lines = [line for k in ids for line in Path(f"/proc/{k}/smaps_rollup").read_text().splitlines()]
+    return sum(int(line.split()[1]) for line in lines if line.startswith("Private_")) / 1024
+
 
 def ours(workload, federation, device):
+    def progress(record, rounds):
+        if record["round"] == rounds:
+            FORKED.append(private_mib_of_children())
+
     result = ua.run(
         federation,
         model=workload.model,
@@ -37,6 +50,7 @@ def ours(workload, federation, device):
         lr=LR,
         eval_every=workload.rounds,
         device=device,
+        progress=progress,
     )
     return [entry["seconds"] for entry in result.history], list(result.model.parameters())
 
@@ -46,7 +60,7 @@ def theirs(workload, federation, device):
         draw = generator(0, "server", "", "cohort", number)
         for client in draw.choice(workload.clients, workload.cohort, replace=False).tolist():
             rows = federation.indices(client)
-            yield rows[batch_order((0, "", number, client, 0)).permutation(len(rows))]
+            yield rows[batch_order((0, "", number, client, 0), len(rows))]
 
     rounds = [list(orders(number)) for number in range(1, workload.rounds + 1)]
     x, y = federation.dataset.train.take(torch.arange(len(federation.dataset)))
@@ -64,7 +78,7 @@ def contest(contestant, name, device, path):
         workload, federation, device
     )
     np.save(path, torch.cat([w.detach().cpu().flatten() for w in weights]).numpy())
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024 + sum(FORKED)
     print(json.dumps({"seconds": seconds, "peak_mib": peak}))
 
 

@@ -16,6 +16,8 @@ class IsolatedBackend(LocalBackend):
         crossed: The direction and the body's size of each message outside an evaluation.
     """
 
+    by_reference = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.crossed: list[tuple[str, int]] = []

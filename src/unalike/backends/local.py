@@ -1,20 +1,26 @@
-"""Clients in this process: a thread for each core, and a stack at a time on each."""
+"""Clients on this machine: a thread or a process for each core, and a stack at a time on each."""
 
 import ctypes
 import platform
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from queue import SimpleQueue
 from typing import Any
 
 import torch
 
+from unalike.backends.forked import Fork, can_fork
 from unalike.core.assembly import Assembly
 from unalike.core.model import Model
 from unalike.core.replies import Replies, Reply
 from unalike.engine import stacking, wire
 from unalike.engine.exchange import TRAIN, Call, Request
 from unalike.engine.worker import Worker
+
+# The seconds of training that must lie ahead for processes to repay their start.
+_WORTH_FORKING = 0.5
 
 
 class LocalBackend:
@@ -24,10 +30,14 @@ class LocalBackend:
     `workers` and their timing change no result.
     """
 
+    by_reference = True
+
     def __init__(self, worker: Worker, assembly: Assembly, *, width: int, workers: int) -> None:
         self.worker = worker
         self._assembly, self._width, self._workers = assembly, width, workers
         self._pool: ThreadPoolExecutor | None = None
+        self._forks: list[Fork] = []
+        self._idle: SimpleQueue[Fork] = SimpleQueue()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -46,6 +56,8 @@ class LocalBackend:
                 self._pool = ThreadPoolExecutor(self._workers, "unalike")
                 stack.callback(setattr, self, "_pool", None)
                 stack.callback(self._pool.shutdown, cancel_futures=True)
+                stack.callback(self._end_forks)
+                self._idle = SimpleQueue()
             yield
 
     def exchange(self, request: Request) -> Replies:
@@ -57,13 +69,20 @@ class LocalBackend:
         stacks = [[calls[k] for k in stack] for stack in stacking.stacks(kinds, sizes, self._width)]
 
         def run(stack: list[Call]) -> Replies:
-            replies = self.answer(request, stack)
-            if request.task == TRAIN:
-                return wire.receive(replies, self._assembly)
-            return Replies(replies, self._assembly.channels)
+            if request.task != TRAIN:
+                return Replies(self.answer(request, stack), self._assembly.channels)
+            if (summed := self._train_summed(request, stack)) is not None:
+                return summed.received([c.client for c in stack], request.round, self._assembly)
+            return wire.receive(self.answer(request, stack), self._assembly)
 
-        each = self._pool.map if self._pool is not None and len(stacks) > 1 else map
-        return wire.join(each(run, stacks), ids, self._assembly)
+        if self._pool is None or len(stacks) < 2:
+            return wire.join(map(run, stacks), ids, self._assembly)
+        began = time.perf_counter()
+        replies = wire.join(self._pool.map(run, stacks), ids, self._assembly)
+        ahead = (time.perf_counter() - began) * (setup.rounds - request.round)
+        if request.task == TRAIN and ahead > _WORTH_FORKING and not self._forks:
+            self._fork(min(self._workers, len(stacks)))
+        return replies
 
     def answer(self, request: Request, calls: Sequence[Call]) -> list[Reply]:
         return self.worker.answer(request, calls)
@@ -82,6 +101,28 @@ class LocalBackend:
 
     def restore(self, snapshot: Any) -> None:
         self.worker.store.restore(snapshot)
+
+    def _train_summed(self, request: Request, calls: Sequence[Call]) -> wire.Summed | None:
+        if not (self.by_reference and self.worker.only_sums):
+            return None
+        summed, first = None, calls[0].message
+        if self._forks and len(first) == 1 and all(call.message is first for call in calls):
+            fork = self._idle.get()
+            try:
+                summed = fork.train(request, calls)
+            finally:
+                self._idle.put(fork)
+        return summed or self.worker.train_summed(request, calls)
+
+    def _fork(self, count: int) -> None:
+        with suppress(OSError):  # with no room for more processes, threads do the work
+            for _ in range(count if self.by_reference and can_fork(self.worker) else 0):
+                self._forks.append(Fork(self.worker))
+                self._idle.put(self._forks[-1])
+
+    def _end_forks(self) -> None:
+        while self._forks:
+            self._forks.pop().close()
 
 
 def _keep_freed_memory() -> None:

@@ -111,6 +111,18 @@ class Assembly:
         """Whether a client may end with a model other than the one that is shared."""
         return bool(self.filling("private") or self.filling("personalise") or self.of(Router))
 
+    @property
+    def only_sums(self) -> bool:
+        """Whether no part, on either side, ever looks at what one client's training gave."""
+        hooks = ("private", "train", "reply", "weigh")
+        kinds = Reducer | Codec | Router | SecureSum | Guarantee
+        return not self.keeps_updates and not any(
+            isinstance(part, kinds)
+            or any(channel.up for channel in part.channels)
+            or any(fills(part, hook) for hook in hooks)
+            for part in self.parts
+        )
+
     def check(self, setup: Setup | None = None) -> None:
         """Raise one error that lists every conflict among the parts and with the run."""
         problems = [*self._clashes(), *self._denials(), *self._channel_problems()]

@@ -44,8 +44,10 @@ class Params(dict[str, Tensor]):
 
     def is_finite(self) -> bool:
         """Whether every value is a number of magnitude under `LARGEST`."""
-        ends = [end.double() for v in self.values() if v.numel() for end in v.aminmax()]
-        return not ends or bool(torch.stack(ends).abs().max() < LARGEST)
+        ends = [end for value in self.values() if value.numel() for end in value.aminmax()]
+        if ends and ends[0].is_cuda:  # each read waits for the device, so there is only one
+            ends = [torch.stack([end.double().to(ends[0].device) for end in ends]).abs().max()]
+        return all(abs(end.item()) < LARGEST for end in ends)
 
     def flatten(self) -> Tensor:
         """All values as one vector; `layout.unflatten` is the way back."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -20,6 +20,19 @@ def derive(*key: int | str) -> int:
 def generator(*key: int | str) -> np.random.Generator:
     """The stream of random numbers that belongs to `key`."""
     return np.random.Generator(np.random.PCG64(derive(*key)))
+
+
+def shuffled(seeds: Sequence[int], counts: np.ndarray, turn: int) -> np.ndarray:
+    """The positions of some lists laid end to end, each list's in an order from its own seed.
+
+    Each position gets a SplitMix64 number to be sorted by, so many short lists cost one sort.
+    """
+    owners = np.repeat(np.arange(len(counts)), counts)
+    places = np.arange(len(owners)) - (np.cumsum(counts) - counts * (turn + 1))[owners]
+    z = np.array(seeds, np.uint64)[owners] + places.astype(np.uint64) * 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    return np.argsort(owners.astype(np.uint64) << 44 | z >> 20, kind="stable")
 
 
 def generator_state() -> list[bytes]:

@@ -28,6 +28,9 @@ class Task(Protocol):
     def loss(self, logits: Tensor, y: Tensor) -> Tensor:
         """One loss for each row."""
 
+    def slope(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's loss, and its derivative by that row's logits."""
+
     def evidence(self, logits: Tensor, y: Tensor) -> dict[str, Tensor]:
         """What `scores` needs to know of each row; that of several clients can be joined."""
 

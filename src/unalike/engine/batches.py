@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from unalike.core.rows import Rows
-from unalike.core.seeds import generator
+from unalike.core.seeds import derive, shuffled
 from unalike.engine.job import Job
 
 
@@ -40,9 +40,9 @@ class Batch(NamedTuple):
     sizes: np.ndarray
 
 
-def batch_order(key: Sequence[int | str]) -> np.random.Generator:
-    """The generator whose successive permutations are a job's epochs."""
-    return generator("batches", *key)
+def batch_order(key: Sequence[int | str], rows: int, epoch: int = 0) -> np.ndarray:
+    """The order in which the job with this key takes its rows."""
+    return shuffled([derive("batches", *key)], np.array([rows]), epoch)
 
 
 class Batches:
@@ -70,19 +70,24 @@ class Batches:
         self.steps = np.where(self._counts > 0, asked, 0)
 
     def __iter__(self) -> Iterator[Batch]:
-        shuffle = self._jobs[0].phase.shuffle
-        orders = [batch_order(job.key).permutation if shuffle else np.arange for job in self._jobs]
-        left = self.steps.copy()
+        seeds = [derive("batches", *job.key) for job in self._jobs]
+        left, epoch = self.steps.copy(), 0
         while left.any():
             steps = np.minimum(left, self._per_epoch)
-            left -= steps
-            order = np.concatenate(
-                [f(n) for f, n in zip(orders, self._counts.tolist(), strict=True)]
-            )
+            if self._jobs[0].phase.shuffle:
+                order = shuffled(seeds, self._counts, epoch)
+            else:
+                order = np.arange(len(self._rows))
             yield from self._epoch(order, steps)
+            left, epoch = left - steps, epoch + 1
+
+    @property
+    def rows(self) -> np.ndarray:
+        """About how many rows each client takes in all."""
+        return np.asarray(self.steps * np.minimum(self._counts, self._size))
 
     def _epoch(self, order: np.ndarray, steps: np.ndarray) -> Iterator[Batch]:
-        """`order` holds each client's permutation of its own rows, end to end."""
+        """`order` holds positions among all clients' rows, with each client's own together."""
         step = np.arange(steps.max())[:, None]
         sizes = np.where(step == self._per_epoch - 1, self._counts - step * self._size, self._size)
         sizes = np.where(step < steps, sizes, 0)
@@ -90,13 +95,14 @@ class Batches:
         place = np.arange(spans.max())
         starts = (np.cumsum(self._counts) - self._counts)[:, None]
         within = (step[..., None] * self._size + place) % np.maximum(self._counts, 1)[:, None]
-        positions = order.take(starts + within, mode="clip") + starts
+        positions = order.take(starts + within, mode="clip")
         source = self._rows.source
         device = source.x.device
         index = torch.as_tensor(self._rows.index.take(positions, mode="clip"), device=device)
         at = torch.as_tensor(positions, device=device) if self._columns else index
         real = place < sizes[..., None]
         shares = torch.as_tensor(real / np.maximum(sizes, 1)[..., None], device=device)
+        shares = shares.to(self._jobs[0].models[""].architecture.output.logits.dtype)
         for s, row in enumerate(spans.tolist()):
             stop = 0
             for span, run in itertools.groupby(row):

@@ -26,6 +26,8 @@ class Job:
         models: By the prefix of their weights' names: "" for the model, "name/" for a partner.
         givens: What each of `parts` finds in `step.given`.
         key: What the batch order and the dropout masks are derived from.
+        summed: Whether only the sum of a stack's changes is wanted, each weighted by its rows. The
+            models then stay as they are, and the stack's first job gets that sum as its `change`.
     """
 
     phase: Phase
@@ -39,7 +41,9 @@ class Job:
     givens: list[Mapping[str, Any]]
     received: Params
     key: tuple[int | str, ...]
+    summed: bool = False
 
+    change: Params | None = None
     steps: int = 0
     rows: int = 0
     loss_sum: float = 0.0
@@ -136,6 +140,7 @@ class Job:
         phase = self.phase
         return (
             self.program,
+            self.summed,
             # The method's own parts are the same objects for all, and need not be hashable.
             phase.parts,
             _outline(self.givens) if self.givens else None,

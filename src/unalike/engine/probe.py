@@ -1,8 +1,10 @@
 """Find out, by trying it against the plain loop, whether a model and method can be stacked."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from unalike.core.optimizers import Optimizer
 from unalike.core.params import Params
 from unalike.core.seeds import generator, generator_state, seeded
 from unalike.core.setup import Setup
+from unalike.engine import dense
 from unalike.engine.batches import Padding
 from unalike.engine.job import Job
 from unalike.engine.replica import Replicas
@@ -30,12 +33,15 @@ class Verdict(NamedTuple):
         obstacle: Why they cannot be stacked, or None if they can.
         draws: Whether they draw random numbers.
         settled: False if the rows tried gave nothing finite to compare.
+        factorable, layers: As in `Execution`.
     """
 
     obstacle: str | None
     padding: Padding = Padding.NONE
     draws: bool = False
     settled: bool = True
+    factorable: Mapping[str, float] = MappingProxyType({})
+    layers: tuple[dense.Layer, ...] = ()
 
 
 def probe(job: Job, setup: Setup) -> Verdict:
@@ -46,35 +52,49 @@ def probe(job: Job, setup: Setup) -> Verdict:
     with seeded("probe"):
         masks, before = Masks(None, setup.device), generator_state()
         plainly = Execution(False, Padding.NONE, masks)
-        trials = [(lr, _train(job, lr, setup, plainly)) for lr in _RATES[:1]]
+        trials = [(lr, _train(job, lr, setup, plainly)[0]) for lr in _RATES[:1]]
         if generator_state() != before:
             return Verdict("it draws random numbers other than by dropout", draws=True)
-        compared = False
-        for padding in paddings:
-            for attempt, lr in enumerate(_RATES):
-                if attempt == len(trials):
-                    trials.append((lr, _train(job, lr, setup, plainly)))
-                expected = trials[attempt][1]
-                if not expected.is_finite():
-                    continue
-                compared = True
-                try:
-                    found = _train(job, lr, setup, Execution(True, padding, masks))
-                except Exception as error:  # whatever vmap or a rule cannot do
-                    return Verdict(_explain(error), draws=masks.wanted)
-                if _agree(found, expected, _weights([job] * len(_SIZES))):
-                    shaped = masks.wanted and padding is not Padding.NONE
-                    return Verdict(None, Padding.TO_OWN_FIRST if shaped else padding, masks.wanted)
+        compared, start = False, _weights([job] * len(_SIZES))
+        for padding, (attempt, lr) in itertools.product(paddings, enumerate(_RATES)):
+            if attempt == len(trials):
+                trials.append((lr, _train(job, lr, setup, plainly)[0]))
+            if not (expected := trials[attempt][1]).is_finite():
+                continue
+            compared, how = True, Execution(True, padding, masks)
+            try:
+                found, factorable = _train(job, lr, setup, how)
+            except Exception as error:  # whatever vmap or a rule cannot do
+                return Verdict(_explain(error), draws=masks.wanted)
+            if _agree(found, expected, start):
+                for shortcut in _shortcuts(job, factorable):
+                    tried = how._replace(**shortcut)
+                    how = tried if _agree(_train(job, lr, setup, tried)[0], expected, start) else how
+                if masks.wanted and padding is not Padding.NONE:
+                    padding = Padding.TO_OWN_FIRST
+                factorable = factorable if how.factorable else {}
+                return Verdict(None, padding, masks.wanted, True, factorable, how.layers)
     return Verdict("stacking would change its result", draws=masks.wanted, settled=compared)
 
 
-def _train(job: Job, lr: float, setup: Setup, how: Execution) -> Params:
+def _shortcuts(job: Job, factorable: Collection[str]) -> Iterator[dict[str, Any]]:
+    """Changes to an `Execution` that save work, if they leave the result as it is."""
+    if factorable:
+        # Layers that are said to take no rows are factored whatever their size.
+        yield {"factorable": dict.fromkeys(factorable, 0.0)}
+    shape = job.models[""].architecture
+    plain = len(job.models) == 1 and not job.parts and job.trainable == shape.parameters
+    if plain and (layers := dense.layers_of(shape)):
+        yield {"layers": layers}
+
+
+def _train(job: Job, lr: float, setup: Setup, how: Execution) -> tuple[Params, dict[str, float]]:
     draw = generator("probe", str(lr))
     rows = np.resize(draw.permutation(len(job.data)), sum(_SIZES))
     trials = [_trial(job, chosen, lr) for chosen in np.split(rows, np.cumsum(_SIZES)[:-1])]
     for stack in [trials] if how.stacked else [[trial] for trial in trials]:
-        fit(stack, setup, Replicas(), how)
-    return _weights(trials)
+        factorable = fit(stack, setup, Replicas(), how)
+    return _weights(trials), factorable
 
 
 def _trial(job: Job, rows: np.ndarray, lr: float) -> Job:
@@ -87,6 +107,7 @@ def _trial(job: Job, rows: np.ndarray, lr: float) -> Job:
         epochs=1,
         batch_size=_BATCH,
         lr=lr,
+        summed=False,
         # An adaptive optimiser would turn rounding in a vanishing gradient into a whole step.
         optimizer=Optimizer(momentum=0.0 if job.optimizer.is_plain else 0.5),
     )

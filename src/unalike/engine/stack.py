@@ -1,72 +1,94 @@
 """The one client loop. It trains a stack of jobs as one tensor program, or a single job plainly."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unalike.core.params import Params
 from unalike.core.setup import Setup
+from unalike.engine import dense
 from unalike.engine.axis import Axis, StackedAxis
 from unalike.engine.batches import Batches, Padding
 from unalike.engine.job import Job
 from unalike.engine.replica import Replicas
 from unalike.engine.rules import Masks
 from unalike.engine.step import Frame, Gradient, Shaping
+from unalike.engine.weights import Weights
 
 
 class Execution(NamedTuple):
-    """How a stack is run. With no `masks`, the model's calls are left entirely to torch."""
+    """How a stack is run.
+
+    Attributes:
+        masks: None leaves the model's calls entirely to torch.
+        factorable: The weights that may be held as factors, each with the rows that its layer
+            takes for one row of data.
+        layers: The model's layers, if its gradient is to be written out.
+    """
 
     stacked: bool
     padding: Padding
     masks: Masks | None
+    factorable: Mapping[str, float] = MappingProxyType({})
+    layers: tuple[dense.Layer, ...] = ()
 
 
 @torch.no_grad()
-def fit(jobs: Sequence[Job], setup: Setup, replicas: Replicas, how: Execution) -> None:
-    """Train `jobs`, which have one signature, and leave the results on each."""
+def fit(jobs: Sequence[Job], setup: Setup, replicas: Replicas, how: Execution) -> dict[str, float]:
+    """Train `jobs`, which have one signature, and leave the results on each.
+
+    Returns:
+        What `Execution.factorable` could be for jobs like these.
+    """
     lead = jobs[0]
-    stack = _Stack(jobs)
+    shape = lead.models[""].architecture
     shaping = Shaping(jobs, setup, replicas, how.masks)
     batches = Batches(jobs, how.padding)
     direct = lead.optimizer.is_plain and not (shaping.estimator or shaping.transforms)
+    stack = Weights(jobs, how.factorable if direct and how.stacked else {}, batches.rows)
+    shaping.factored = stack.factored
     rows, flops = np.zeros(len(jobs), int), np.zeros(len(jobs))
     losses: list[tuple[slice, Tensor, np.ndarray]] = []
+    factorable: dict[str, float] = {}
     for done, batch in enumerate(batches):
         live = batch.live
         lr = lead.lr
         if lead.phase.anneal:
             lr *= (1 + math.cos(math.pi * done / batches.steps[0])) / 2
         params = {name: value[live] for name, value in stack.params.items()}
-        buffers = {name: value[live] for name, value in stack.buffers.items()}
-        with StackedAxis(len(batch.sizes)) if how.stacked else Axis() as axis:
-            frame = Frame(shaping, axis, batch, buffers, lr)
-            found = frame.gradient(params) if direct else frame.direction(params)
+        loss: Tensor | None
+        found: Gradient | dict[str, Tensor]
+        if how.layers:
+            loss, found = dense.gradient(how.layers, params, stack.factored, batch, setup.task)
+            found, work = found if direct else found.multiplied_out(), 3 * shape.flops
+        else:
+            buffers = {name: value[live] for name, value in stack.buffers.items()}
+            with StackedAxis(len(batch.sizes)) if how.stacked else Axis() as axis:
+                frame = Frame(shaping, axis, batch, buffers, lr)
+                found = frame.gradient(params) if direct else frame.direction(params)
+            loss, work = frame.loss, frame.flops
         if isinstance(found, Gradient):
-            _descend(params, found, lr)
+            stack.descend(params, found, live, lr)
+            factorable = factorable if done else found.linear_only(batch.x.shape[1])
         else:
             stack.optimise(params, found, live, lr)
         rows[live] += batch.sizes
-        flops[live] += frame.flops * batch.sizes
-        if frame.loss is not None:
-            losses.append((live, frame.loss, batch.sizes))
-    stack.hand_back()
+        flops[live] += work * batch.sizes
+        if loss is not None:
+            losses.append((live, loss, batch.sizes))
+    if lead.summed:
+        lead.change = stack.change([len(job.data) for job in jobs])
+    else:
+        stack.hand_back()
     totals = zip(batches.steps.tolist(), rows.tolist(), flops.tolist(), strict=True)
     for job, total, loss_sum in zip(jobs, totals, _loss_sums(losses, len(jobs)), strict=True):
         job.steps, job.rows, job.flops = total
         job.loss_sum = loss_sum
-
-
-def _descend(params: dict[str, Tensor], gradient: Gradient, lr: float) -> None:
-    """Plain SGD, in which a linear layer's gradient is never formed."""
-    for name, left, right in gradient.factors:
-        params[name].baddbmm_(left, right, alpha=-lr)
-    for name, grad in gradient.dense.items():
-        params[name].add_(grad, alpha=-lr)
+    return factorable
 
 
 def _loss_sums(losses: list[tuple[slice, Tensor, np.ndarray]], clients: int) -> list[float]:
@@ -77,77 +99,3 @@ def _loss_sums(losses: list[tuple[slice, Tensor, np.ndarray]], clients: int) -> 
     owners = np.concatenate([np.arange(live.start, live.stop) for live, _, _ in losses])
     sizes = np.concatenate([sizes for _, _, sizes in losses])
     return np.bincount(owners, means * sizes, clients).tolist()  # type: ignore[no-any-return, unused-ignore]
-
-
-class _Stack:
-    """The weights and the optimiser's moments of some jobs, each with a leading client axis."""
-
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self._jobs, self._optimizer = jobs, jobs[0].optimizer
-        self.params: dict[str, Tensor] = {}
-        self.buffers: dict[str, Tensor] = {}
-        self._names: dict[str, tuple[str, ...]] = {}
-        for prefix, model in jobs[0].models.items():
-            shape = model.architecture
-            trained = shape.parameters if prefix else jobs[0].trainable
-            self._names[prefix] = (*trained, *shape.buffers, *shape.counters)
-            weights = [job.models[prefix].weights for job in jobs]
-            for name in self._names[prefix]:
-                kind = self.params if name in trained else self.buffers
-                kind[prefix + name] = _stacked([each[name] for each in weights])
-        kept = [job.phase.memory or {} for job in jobs]
-        self._moments = {
-            name: {
-                moment: _stacked([memory.get(f"{name}:{moment}", blank) for memory in kept])
-                for moment in self._optimizer.moments
-                for blank in [torch.zeros_like(value[0])]
-            }
-            for name, value in self.params.items()
-        }
-        device = jobs[0].data.source.x.device
-        self._counts = torch.tensor([float(m.get("steps", 0)) for m in kept], dtype=torch.float64)
-        self._counts = self._counts.to(device)
-
-    def optimise(
-        self, params: dict[str, Tensor], grads: dict[str, Tensor], live: slice, lr: float
-    ) -> None:
-        """One step of the optimiser. As in torch, a parameter with no gradient is left alone."""
-        if self._optimizer.clip is not None:
-            grads = self._clipped(grads, self._optimizer.clip)
-        count = self._counts[live].add_(1)
-        for name, grad in grads.items():
-            moments = {moment: value[live] for moment, value in self._moments[name].items()}
-            self._optimizer.step(params[name], grad, moments, lr, count)
-
-    def hand_back(self) -> None:
-        """Give each job's models their rows of the stack."""
-        stored = self.params | self.buffers
-        for prefix, names in self._names.items():
-            columns = [stored[prefix + name].unbind() for name in names]
-            for job, *values in zip(self._jobs, *columns, strict=True):
-                model = job.models[prefix]
-                model.weights = Params(model.weights)
-                model.weights.update(zip(names, values, strict=True))
-        for k, job in enumerate(self._jobs):
-            if (memory := job.phase.memory) is not None:
-                memory["steps"] = int(self._counts[k])
-                for name, moments in self._moments.items():
-                    memory.update({f"{name}:{m}": value[k] for m, value in moments.items()})
-
-    def _clipped(self, grads: dict[str, Tensor], bound: float) -> dict[str, Tensor]:
-        """Each client's gradient of each model, scaled to a norm of at most `bound`."""
-        clipped = {}
-        for prefix, names in self._names.items():
-            own = {prefix + n: grads[prefix + n] for n in names if prefix + n in grads}
-            if own:
-                norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in own.values()])
-                scale = (bound / (norms.norm(dim=0) + 1e-6)).clamp(max=1)
-                clipped |= {n: g * scale.view(-1, *[1] * (g.ndim - 1)) for n, g in own.items()}
-        return clipped
-
-
-def _stacked(tensors: list[Tensor]) -> Tensor:
-    first = tensors[0]
-    if all(tensor is first for tensor in tensors):
-        return first.expand(len(tensors), *first.shape).clone(memory_format=torch.contiguous_format)
-    return torch.stack(tensors).contiguous()

@@ -3,34 +3,62 @@
 import math
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from unalike.core.setup import Setup
 
 # The bytes that a stack's weights and activations may take: about a core's share of the cache, and
 # a part of a GPU's memory.
-_BUDGET = {"cpu": 12 * 2**20, "cuda": 4 * 2**30}
+_BUDGET = {"cpu": 24 * 2**20, "cuda": 4 * 2**30}
 _WIDEST = {"cpu": 64, "cuda": 1024}
 # Past this many bytes for one client, its own matrix products already keep a core busy.
 _LARGE = 128 * 2**20
+# Up to this width, stacks hold too few clients to be cut evenly from a sorted list.
+_NARROW = 8
 
 
 def default_width(setup: Setup, largest_client: int, cores: int) -> int:
-    """The most clients in one stack: what fits the budget and leaves every core some work."""
+    """The clients in a stack: what fits the budget, and gives every core as many stacks."""
     batch = min(setup.batch_size, largest_client)
     shapes = [model.architecture for model in setup.models.values()]
     each = max(4 * (a.initial.layout.size + 3 * batch * a.width) for a in shapes)
     device = setup.device.type
-    fits = max(_BUDGET[device] // each, 1 if each > _LARGE else 4)
-    return min(fits, _WIDEST[device], math.ceil(setup.cohort / (cores if device == "cpu" else 1)))
+    fits = min(max(_BUDGET[device] // each, 1 if each > _LARGE else 4), _WIDEST[device])
+    lanes = cores if device == "cpu" else 1
+    return math.ceil(setup.cohort / (lanes * math.ceil(setup.cohort / (lanes * fits))))
 
 
 def stacks(kinds: Sequence[Hashable], sizes: Sequence[int], width: int) -> list[list[int]]:
-    """Positions in stacks of one kind each and of like size, the one with most work first."""
+    """Positions in stacks of one kind each and with like work, the one with most first.
+
+    There is a stack for every `width` clients of a kind, and none has over three times as many.
+    """
     groups: dict[Hashable, list[int]] = {}
     for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
         groups.setdefault(kinds[position], []).append(position)
-    made = []
+    made: list[list[int]] = []
     for members in groups.values():
-        count = math.ceil(len(members) / width)
-        cuts = [len(members) * k // count for k in range(count + 1)]
-        made += [members[cuts[k] : cuts[k + 1]] for k in range(count)]
+        share = _deal if width <= _NARROW else _cut
+        lists = share(np.array([sizes[position] for position in members]), width)
+        made += [[members[k] for k in stack] for stack in lists if stack]
     return sorted(made, key=lambda stack: -sum(sizes[position] for position in stack))
+
+
+def _deal(sizes: np.ndarray, width: int) -> list[list[int]]:
+    """Each client, from the largest, joins the stack with the least work that has room."""
+    made: list[list[int]] = [[] for _ in range(math.ceil(len(sizes) / width))]
+    loads = np.zeros(len(made))
+    for position, size in enumerate(sizes.tolist()):
+        lightest = int(loads.argmin())
+        made[lightest].append(position)
+        loads[lightest] += size if len(made[lightest]) < width else math.inf
+    return made
+
+
+def _cut(sizes: np.ndarray, width: int) -> list[list[int]]:
+    """Clients of like size stay together, so that a stack takes few steps."""
+    count = math.ceil(len(sizes) / width)
+    # Nobody counts for less than half the mean, which bounds the stacks of the smallest.
+    work = np.maximum(sizes, sizes.mean() / 2 + 1e-9)
+    owners = ((work.cumsum() - work / 2) * count / work.sum()).astype(int)
+    return [np.flatnonzero(owners == k).tolist() for k in range(count)]

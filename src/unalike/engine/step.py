@@ -16,6 +16,7 @@ from unalike.core.part import Part
 from unalike.core.setup import Setup
 from unalike.engine.axis import Axis, StackedAxis
 from unalike.engine.batches import Batch
+from unalike.engine.factored import Factored
 from unalike.engine.job import Job
 from unalike.engine.replica import Replicas
 from unalike.engine.rules import Masks, Rules
@@ -49,6 +50,14 @@ class Gradient(NamedTuple):
     dense: dict[str, Tensor]
     factors: list[tuple[str, Tensor, Tensor]]
 
+    def linear_only(self, rows: int) -> dict[str, float]:
+        """The weights that only linear layers use, with the rows they took for each of `rows`."""
+        taken: dict[str, float] = {}
+        for name, _, right in self.factors:
+            if name not in self.dense:
+                taken[name] = taken.get(name, 0) + right.shape[1] / rows
+        return taken
+
     def multiplied_out(self) -> dict[str, Tensor]:
         grads = dict(self.dense)
         for name, left, right in self.factors:
@@ -62,6 +71,7 @@ class Shaping:
 
     Attributes:
         masks: None leaves the model's calls entirely to torch.
+        factored: The weights that are held as factors.
     """
 
     def __init__(
@@ -70,6 +80,7 @@ class Shaping:
         lead = jobs[0]
         self.setup, self.replicas, self.masks = setup, replicas, masks
         self.architectures = {prefix: m.architecture for prefix, m in lead.models.items()}
+        self.factored: Mapping[str, Factored] = {}
         self._jobs = jobs
         parts = list(zip(lead.parts, gather([job.givens for job in jobs]), strict=True))
 
@@ -131,6 +142,7 @@ class Frame:
         rules = None if shaping.masks is None else Rules(axis, shaping.masks, self.batch.live)
         if rules is not None:
             rules.recorded = {id(value): name for name, value in params.items()}
+            rules.factored = shaping.factored
         context: AbstractContextManager[Any] = rules or nullcontext()
         with context:
             total = objective = step.of(shaping.objective).objective(step)

@@ -72,7 +72,8 @@ class Trainer:
 
         several = len(stack) > 1
         masks = Masks(seeds, self._setup.device) if several or verdict.draws else None
-        fit(stack, self._setup, self._replicas, Execution(several, verdict.padding, masks))
+        how = Execution(several, verdict.padding, masks, verdict.factorable, verdict.layers)
+        fit(stack, self._setup, self._replicas, how)
 
     def _fit_plainly(self, job: Job, verdict: Verdict) -> None:
         # A new replica, since a module that cannot be stacked may keep state of its own.

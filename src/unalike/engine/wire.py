@@ -1,14 +1,40 @@
 """A reply's way from a client's outbox to the server: encode, seal, decode, check and sum."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
 
 from unalike.core.assembly import Assembly
-from unalike.core.channels import LOSS, WEIGHT
+from unalike.core.channels import LOSS, MODEL, WEIGHT
 from unalike.core.client import Client
 from unalike.core.errors import InputError
 from unalike.core.message import Message, size
 from unalike.core.params import Params
 from unalike.core.replies import NOT_FINITE, Replies, Reply, Sum
+
+
+class Summed(NamedTuple):
+    """What a stack's training gave: its changes and losses, added up by each client's `rows`."""
+
+    change: Params
+    loss: float
+    rows: list[int]
+    flops: list[float]
+
+    def received(self, clients: Sequence[int], round: int, assembly: Assembly) -> Replies:
+        """What `receive` would have made of the single replies."""
+        totals = {MODEL.name: self.change, LOSS.name: Params(loss=torch.tensor(self.loss))}
+        each, replies = size(totals), []
+        for client, rows, flops in zip(clients, self.rows, self.flops, strict=True):
+            message = weighed({}, float(rows))
+            sent = each + 8 * len(message)
+            replies.append(
+                Reply(client=client, message=message, version=round, bytes_up=sent, flops=flops)
+            )
+        weight = float(sum(self.rows))
+        sums = {("0", name): Sum(total, weight, len(replies)) for name, total in totals.items()}
+        return Replies(replies, assembly.channels, sums)
 
 
 def check_declared(message: Message, assembly: Assembly, *, up: bool) -> None:
@@ -47,7 +73,12 @@ def encode(client: Client, assembly: Assembly, weight: float) -> Message | None:
         client.scope = assembly.scope(secure)
         summands = {name: outbox.pop(name) for name in list(outbox) if channels[name].summed}
         return outbox | secure.seal(client, summands, weight)
-    return outbox if weight == 1 else outbox | {WEIGHT.name: weight}
+    return weighed(outbox, weight)
+
+
+def weighed(message: Message, weight: float) -> Message:
+    """The message with the client's weight, which goes without saying if it is one."""
+    return message if weight == 1 else message | {WEIGHT.name: weight}
 
 
 def traffic(message: Message) -> int:

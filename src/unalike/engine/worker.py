@@ -15,12 +15,12 @@ from unalike.core.client import PRIVATE, Client
 from unalike.core.errors import InputError
 from unalike.core.message import size
 from unalike.core.model import Model
-from unalike.core.params import Params
+from unalike.core.params import LARGEST, Params, weighted_sum
 from unalike.core.part import Part
 from unalike.core.replies import NOT_FINITE, Reply
 from unalike.core.rows import Rows
 from unalike.core.setup import Setup
-from unalike.core.training import Phases
+from unalike.core.training import Phase, Phases
 from unalike.data.federation import Federation
 from unalike.engine import wire
 from unalike.engine.exchange import COUNT, PERSONAL, SCORE, SHARED, TRAIN, Call, Request
@@ -36,6 +36,9 @@ class Worker:
         self.federation, self.assembly, self.setup = federation, assembly, setup
         self.store = Store()
         self.trainer = Trainer(setup)
+        kinds = {value.dtype for value in setup.model.weights.values()}
+        plain = len(setup.model.weights) == len(setup.model.params) and len(setup.models) == 1
+        self.only_sums = assembly.only_sums and plain and kinds <= {torch.float32, torch.float64}
 
     @torch.no_grad()
     def answer(self, request: Request, calls: Sequence[Call]) -> list[Reply]:
@@ -52,6 +55,33 @@ class Worker:
         else:
             self._part_task(clients, request)
         return [_reply(client, client.outbox, size(client.outbox)) for client in clients]
+
+    @torch.no_grad()
+    def train_summed(self, request: Request, calls: Sequence[Call]) -> wire.Summed | None:
+        """Train a stack, where `only_sums` holds, without forming any single client's update.
+
+        None if they are needed after all, as when one is not finite and must be found.
+        """
+        clients = [self._client(request, call) for call in calls]
+        if self.assembly.filling("receive"):
+            self._advance(clients, [self._receive(client) for client in clients])
+        if any(c.model.weights is not c.received or not len(c.data) for c in clients):
+            return None
+        phase = Phase()
+        jobs = [Job.for_client(phase, client, self.assembly) for client in clients]
+        for job in jobs:
+            job.summed = True
+        self.trainer.fit(jobs)
+        change = weighted_sum((job.change, 1.0) for job in jobs if job.change is not None)
+        rows = [len(job.data) for job in jobs]
+        loss = math.fsum(job.loss_sum / job.rows * n for job, n in zip(jobs, rows, strict=True))
+        if not (change.is_finite() and abs(loss) < LARGEST):
+            return None
+        for client in clients:
+            if client.touched:
+                self.store.hold(client.id, client.touched)
+        flops = [client.flops + job.flops for client, job in zip(clients, jobs, strict=True)]
+        return wire.Summed(change, loss, rows, flops)
 
     @torch.no_grad()
     def model(self, request: Request) -> Model:
@@ -97,10 +127,13 @@ class Worker:
         client.scope = self.assembly.scope(part)
         yield from getattr(part, name)(client) or ()
 
+    def _receive(self, client: Client) -> Phases:
+        for part in self.assembly.filling("receive"):
+            yield from self._hook(part, "receive", client)
+
     def _train(self, client: Client) -> Phases:
         assembly = self.assembly
-        for part in assembly.filling("receive"):
-            yield from self._hook(part, "receive", client)
+        yield from self._receive(client)
         yield from self._hook(assembly.one("train"), "train", client)
         self._fill_outbox(client)
         for part in assembly.filling("reply"):

@@ -43,6 +43,12 @@ class Classification:
     def loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return F.cross_entropy(class_logits(logits), y, reduction="none")
 
+    def slope(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        # With classes first, a CPU's vector lanes run across the rows.
+        logs, picks = class_logits(logits).T.log_softmax(0), y[None]
+        slope = logs.exp().scatter_(0, picks, -1.0, reduce="add")
+        return -logs.gather(0, picks)[0], slope[-logits.shape[1] :].T
+
     def evidence(self, logits: Tensor, y: Tensor) -> dict[str, Tensor]:
         logits = class_logits(logits).float()
         chances = logits.double().softmax(1)[:, : self.classes]
@@ -93,6 +99,10 @@ class Regression:
     def loss(self, logits: Tensor, y: Tensor) -> Tensor:
         errors = logits.reshape(-1, self.outputs) - y.reshape(-1, self.outputs).to(logits.dtype)
         return errors.square().mean(1)
+
+    def slope(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        errors = logits - y.reshape(-1, self.outputs).to(logits.dtype)
+        return errors.square().mean(1), errors * (2 / self.outputs)
 
     def evidence(self, logits: Tensor, y: Tensor) -> dict[str, Tensor]:
         y = y.reshape(-1, self.outputs).double()

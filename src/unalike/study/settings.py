@@ -104,8 +104,8 @@ class Experiment(Splitting):
     fleet: str = _setting("ideal", "The simulated devices and links.")
     device: str = _setting("auto", "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
     backend: Literal["local"] = _setting("local", "Where clients run.")
-    workers: Count | None = _setting(None, "Threads; by default one for each core.")
-    width: Count | None = _setting(None, "The most clients in one stack; 1 turns stacking off.")
+    workers: Count | None = _setting(None, "Cores to use; by default all.")
+    width: Count | None = _setting(None, "Clients in a stack, on average; 1 turns stacking off.")
 
 
 def read_toml(path: Path) -> dict[str, Any]:

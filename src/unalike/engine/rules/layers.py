@@ -14,6 +14,9 @@ from torch.nn import functional as F
 from unalike.engine.axis import Axis
 from unalike.engine.rules.mode import Rules, Use, rule
 
+# With fewer classes than this, a CPU's vector lanes are better spent across the rows.
+_FEW_CLASSES = 32
+
 
 @rule(F.linear)
 def linear(
@@ -29,9 +32,14 @@ def linear(
     b = None if bias is None else axis.show(bias).unsqueeze(1)
     name = rules.recorded.get(id(weight))
     tracked = torch.is_grad_enabled() and (x.requires_grad or (b is not None and b.requires_grad))
-    if name is not None and tracked:
-        w = w.detach()
-    y = torch.bmm(x, w.mT) if b is None else torch.baddbmm(b, x, w.mT)
+    if name in rules.factored:
+        y = rules.factored[name].linear(x, b, rules.live)
+        if torch.is_grad_enabled() and not tracked:
+            with axis.paused():
+                tracked = y.requires_grad_().requires_grad
+    else:
+        w = w.detach() if name is not None and tracked else w
+        y = torch.bmm(x, w.mT) if b is None else torch.baddbmm(b, x, w.mT)
     if name is not None and tracked:
         rules.uses.append(Use(name, x.detach(), get_gradient_edge(y)))
     return axis.hide(y if len(shape) == 3 else y.view(*shape[:-1], -1))
@@ -109,7 +117,10 @@ def cross_entropy(
     per_row = options.get("reduction") == "none" and options.get("weight") is None
     if not (per_row and axis.carries(input) and input.ndim == 2 and target.ndim == 1):
         return None
-    losses = F.cross_entropy(axis.show(input).flatten(0, 1), _flat(axis, target), **options)
+    logits, labels = axis.show(input).flatten(0, 1), _flat(axis, target)
+    if logits.shape[1] < _FEW_CLASSES and not logits.is_cuda:
+        logits, labels = logits.T[None], labels[None]
+    losses = F.cross_entropy(logits, labels, **options)
     return axis.hide(losses.view(axis.size, -1))
 
 

@@ -1,6 +1,6 @@
 """The mode that sends a model's calls to the engine's rules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -9,6 +9,7 @@ from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 
 from unalike.engine.axis import Axis
+from unalike.engine.factored import Factored
 
 F = TypeVar("F", bound=Callable[..., Any])
 _RULES: dict[Any, Callable[..., Any]] = {}
@@ -62,6 +63,7 @@ class Rules(TorchFunctionMode):
 
     Attributes:
         recorded: The names, by `id`, of weights whose linear uses go to `uses` and not to autograd.
+        factored: Those of them that are held as factors.
     """
 
     def __init__(self, axis: Axis, masks: Masks, live: slice) -> None:
@@ -70,6 +72,7 @@ class Rules(TorchFunctionMode):
         self.masks = masks
         self.live = live
         self.recorded: dict[int, str] = {}
+        self.factored: Mapping[str, Factored] = {}
         self.uses: list[Use] = []
 
     def __torch_function__(

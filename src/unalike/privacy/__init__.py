@@ -1,0 +1,1 @@
+"""Differential privacy and secure sums, as parts."""
