@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from unalike.core import needs
-from unalike.core.channels import BUFFERS, BUILT_IN, COUNTERS, WEIGHT, Channel
+from unalike.core.channels import BUFFERS, BUILT_IN, COUNTERS, SIZE, WEIGHT, Channel
 from unalike.core.errors import InputError, unknown
 from unalike.core.method import METHODS, Method
 from unalike.core.model import Architecture
@@ -46,19 +46,29 @@ def needs_of(part: Part) -> list[needs.Need]:
         needs.CLIENT_TRAINING: any(fills(part, hook) for hook in _CLIENT_HOOKS),
         needs.AGGREGATION: aggregates
         or any(fills(part, h) for h in ("filter", "step", "conclude")),
-        needs.SINGLE_UPDATES: _reads_updates(part) or any(c.up == "each" for c in part.channels),
+        needs.SINGLE_UPDATES: _reads_updates(part) or _sends_singly(part),
         needs.SELECTION: fills(part, "select"),
         needs.ROUTING: isinstance(part, Router),
         needs.ENCODING: isinstance(part, Codec),
     }
     if isinstance(part, SecureSum):  # its own channels carry keys and masked values
         implied[needs.SINGLE_UPDATES] = False
-    return list(dict.fromkeys([*part.needs, *(need for need, has in implied.items() if has)]))
+    return list(dict.fromkeys([*part.requires, *(need for need, has in implied.items() if has)]))
+
+
+def denied_by(part: Part) -> list[needs.Need]:
+    """What a part declares that it rules out, and what follows from the roles that it fills."""
+    implied = {needs.WHOLE_MODEL: fills(part, "private"), needs.ROUTING: isinstance(part, Router)}
+    return list(dict.fromkeys([*part.denies, *(need for need, has in implied.items() if has)]))
+
+
+def _sends_singly(part: Part) -> bool:
+    return any(channel.up == "each" and channel != SIZE for channel in part.channels)
 
 
 def _reads_updates(part: Part) -> bool:
     reads = isinstance(part, Driver) and part.reads_replies
-    return reads or fills(part, "filter") or needs.SINGLE_UPDATES in part.needs
+    return reads or fills(part, "filter") or needs.SINGLE_UPDATES in part.requires
 
 
 class Assembly:
@@ -160,13 +170,11 @@ class Assembly:
             both = [does for hook, does in _ONE_HOOK.items() if fills(a, hook) and fills(b, hook)]
             both += [d for k, d in _ONE_KIND.items() if isinstance(a, k) and isinstance(b, k)]
             if isinstance(a, Reducer) and isinstance(b, Reducer):
-                both += [f"reduce the {name} channel" for name in a.reduces if name in b.reduces][
-                    :1
-                ]
+                both += [f"reduce the {name} channel" for name in a.reduces if name in b.reduces]
             both += [
                 f"use the {mine.name} channel"
                 for mine, theirs in itertools.product(a.channels, b.channels)
-                if mine.name == theirs.name and (mine != theirs or mine.up != "each")
+                if mine.name == theirs.name and mine != SIZE
             ]
             if both:
                 yield f"{first} and {second} both {both[0]}, and only one can. Keep one of them."
@@ -176,7 +184,7 @@ class Assembly:
             first, second = self._label(a), self._label(b)
             for need in needs_of(a):
                 # A method's own parts are written to work together.
-                if need in b.denies and first != second:
+                if need in denied_by(b) and first != second:
                     yield (
                         f"{first} needs {need.what}, which {second} rules out. "
                         f"Leave out {first} or {second}."
@@ -205,7 +213,7 @@ class Assembly:
     def _misfits(self, setup: Setup) -> Iterator[str]:
         for part in self.parts:
             label = self._label(part)
-            unmet = [need for need in part.needs if not need.met(setup)]
+            unmet = [need for need in part.requires if not need.met(setup)]
             yield from (f"{label} needs {need.what}. {need.remedy}" for need in unmet)
             if not unmet:
                 yield from (f"{label}: {problem}" for problem in part.check(setup))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from unalike.core.message import Message
 from unalike.core.model import Architecture, Model, Output
@@ -12,7 +13,7 @@ from unalike.core.params import Params
 from unalike.core.rows import Rows
 from unalike.core.seeds import generator
 from unalike.core.setup import Setup
-from unalike.core.training import Trainer
+from unalike.core.training import OpenStep, Phase, Trainer
 
 Scopes = dict[str, dict[str, Any]]
 """Values kept apart by the part that owns them."""
@@ -102,6 +103,18 @@ class Client:
         """The model's mean loss on `rows`, by default the training rows."""
         rows = self.data if rows is None else rows
         return float(self.setup.task.loss(self.infer(model, rows).logits, rows.y).mean())
+
+    def begin(self, model: Model, x: Tensor, memory: dict[str, Any]) -> OpenStep:
+        """Start a step on `x`, whose loss is computed elsewhere. `memory` is as in a `Phase`."""
+        self.flops += 3 * model.architecture.flops * len(x)
+        phase = Phase(
+            model=model,
+            lr=self.setup.rate(self.id, self.round),
+            optimizer=self.setup.optimizer(self.id),
+            memory=memory,
+            purpose=f"{self.round} {self.id}",
+        )
+        return self.trainer.begin(phase, x)
 
     def assemble(self, blank: Model, weights: Mapping[str, Any]) -> Model:
         """`blank` with the shared `weights` and the client's private ones filled in."""

@@ -66,7 +66,7 @@ def method(
     Args:
         basis: What the rule was checked against.
         scenario: Keywords of `run` under which it works and differs from FedAvg, where the
-            conformance suite's own do not serve.
+            conformance suite's own do not serve; its `options` are the method's.
         exempt: The conformance checks that do not apply to it, each with the reason.
     """
     facts = {"scenario": dict(scenario or {}), "exempt": dict(exempt or {})}

@@ -3,9 +3,11 @@
 import copy
 import functools
 import math
-from collections.abc import Iterator
+import threading
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,8 @@ from unalike.core.channels import WEIGHTS
 from unalike.core.errors import InputError
 from unalike.core.params import Params
 from unalike.core.seeds import generator_state, seeded
+
+T = TypeVar("T")
 
 
 class Output(NamedTuple):
@@ -181,6 +185,22 @@ class Model:
         for path, attribute, name in self.architecture.slots():
             getattr(module.get_submodule(path), attribute).data = self.weights[name].clone()
         return module.cpu().eval()
+
+
+def once_for_each(make: Callable[..., T]) -> Callable[..., T]:
+    """Remember a function's results for as long as its first argument, an architecture, lives."""
+    made: weakref.WeakKeyDictionary[Architecture, dict[Any, T]] = weakref.WeakKeyDictionary()
+    lock = threading.RLock()
+
+    @functools.wraps(make)
+    def remembered(architecture: Architecture, *options: Any) -> T:
+        with lock:
+            known = made.setdefault(architecture, {})
+            if options not in known:
+                known[options] = make(architecture, *options)
+            return known[options]
+
+    return remembered
 
 
 def _clone(module: nn.Module, *, share: bool) -> nn.Module:

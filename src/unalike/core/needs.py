@@ -1,4 +1,4 @@
-"""What parts need of a run and of each other. A part lists those it `needs` or `denies`."""
+"""What parts need of a run and of each other. A part lists those it `requires` or `denies`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -42,6 +42,7 @@ ONE_MODEL = Need(
     "Give them one architecture.",
     lambda setup: len(setup.models) == 1,
 )
+WHOLE_MODEL = Need("clients to share their whole model")
 ROUNDS = Need("rounds in which a cohort starts and ends together")
 
 # Of the run.

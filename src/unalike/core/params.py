@@ -42,6 +42,10 @@ class Params(dict[str, Tensor]):
         """The Euclidean norm over all tensors jointly."""
         return self.dot(self).sqrt()
 
+    def clipped(self, bound: float) -> "Params":
+        """Scaled down, if need be, to a norm of `bound`."""
+        return self * (bound / self.map(Tensor.double).norm()).clamp(max=1)
+
     def is_finite(self) -> bool:
         """Whether every value is a number of magnitude under `LARGEST`."""
         ends = [end for value in self.values() if value.numel() for end in value.aminmax()]

@@ -39,14 +39,14 @@ class Part:
 
     Attributes:
         channels: What the part sends, beyond the model.
-        needs: What it needs of the run and of the other parts.
+        requires: What it needs of the run and of the other parts.
         denies: What no other part can have beside it.
         mixes_models: Whether it lets clients have different architectures.
         couples_rows: Whether its loss for a row depends on the other rows of the batch.
     """
 
     channels: ClassVar[tuple[Channel, ...]] = ()
-    needs: ClassVar[tuple[Need, ...]] = ()
+    requires: ClassVar[tuple[Need, ...]] = ()
     denies: ClassVar[tuple[Need, ...]] = ()
     mixes_models: ClassVar[bool] = False
     couples_rows: ClassVar[bool] = False
@@ -54,7 +54,7 @@ class Part:
     # Before training, on both sides.
 
     def rewrite(self, architecture: Architecture) -> nn.Module | None:
-        """The module to use in place of a newly built `architecture.module`, which it may change."""
+        """A module to use in place of the new `architecture.module`, which it may change."""
         return None
 
     def check(self, setup: Setup) -> Iterable[str]:
@@ -222,8 +222,11 @@ class SecureSum(Part):
         """Have the clients train, and return their replies with the `sums` filled in."""
         raise NotImplementedError
 
-    def seal(self, client: Client, summands: dict[str, Params], weight: float) -> Message:
-        """What the client sends in place of its summed channels and its weight."""
+    def seal(self, client: Client, summands: dict[str, Params], weight: float) -> Message | None:
+        """What the client sends in place of its summands, already weighted, and its weight.
+
+        None if they are too large to encode, which counts as not finite.
+        """
         raise NotImplementedError
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from unalike.core.channels import Channel
 from unalike.core.message import Message
@@ -11,7 +12,7 @@ from unalike.core.model import Model, Output
 from unalike.core.replies import Replies, Reply
 from unalike.core.rows import Rows
 from unalike.core.setup import Setup
-from unalike.core.training import Phase
+from unalike.core.training import OpenStep, Phase
 
 Payload = Message | Callable[[int], Message] | None
 """One message for all who are asked, or a function from a client's id to its own."""
@@ -40,6 +41,10 @@ class Server(Protocol):
         """What lasts between rounds. While reducing or stepping, there is one for each model."""
 
     @property
+    def memory(self) -> dict[str, Any]:
+        """What lasts until the end of the round, whichever model is worked on."""
+
+    @property
     def channels(self) -> Mapping[str, Channel]:
         """The channels that the whole method uses."""
 
@@ -62,6 +67,9 @@ class Server(Protocol):
 
     def shared(self, model: Model) -> Message:
         """The weights of `model` that are not private, by channel."""
+
+    def routed(self, client: int) -> Model | None:
+        """The model that the router would send the client now."""
 
     def sizes(self) -> np.ndarray:
         """Every client's number of rows, asked for once on the channel `SIZE`."""
@@ -97,13 +105,19 @@ class Server(Protocol):
         """Let the clients that answered keep their new state, and log their loss and failures."""
 
     def apply(self, replies: Replies) -> None:
-        """`accept`, then filter, reduce and step: one update of the server's models."""
+        """`accept`, then `update`."""
+
+    def update(self, replies: Replies) -> None:
+        """Filter, reduce and step: one update of the server's models."""
 
     def replies(self, replies: Sequence[Reply]) -> Replies:
         """Single replies as a collection."""
 
     def fit(self, phase: Phase) -> float:
         """Train on the server, on the phase's own model and data; returns the mean loss."""
+
+    def begin(self, model: Model, x: Tensor, memory: dict[str, Any]) -> OpenStep:
+        """Start a step on `x`, whose loss is computed elsewhere. `memory` is as in a `Phase`."""
 
     def infer(self, model: Model, rows: Rows) -> Output:
         """The model's outputs on `rows`, in evaluation mode."""

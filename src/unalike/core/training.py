@@ -113,8 +113,21 @@ class Step(Protocol):
         """The gradient of the batch's whole loss at `params`. Only the first call moves buffers."""
 
 
+class OpenStep(Protocol):
+    """A step that has run forward, and waits for a gradient from another party."""
+
+    @property
+    def output(self) -> Tensor: ...
+
+    def finish(self, grad: Tensor) -> Tensor:
+        """Step the model, given the gradient of `output`. Returns the gradient of the input."""
+
+
 class Trainer(Protocol):
     """The engine, as a party uses it outside a phase."""
+
+    def begin(self, phase: Phase, x: Tensor) -> OpenStep:
+        """Start a step of the phase's model on `x`."""
 
     def infer(self, model: Model, rows: Rows) -> Output:
         """The model's outputs on the rows, in evaluation mode."""

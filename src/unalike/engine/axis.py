@@ -37,7 +37,7 @@ class Axis:
         return False
 
     def paused(self) -> AbstractContextManager[None]:
-        """Allow what `vmap` forbids, on stored tensors: drawing numbers and asking for gradients."""
+        """Allow what `vmap` forbids, on stored tensors: random draws and asking for gradients."""
         return nullcontext()
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from unalike.core.assembly import Assembly
 from unalike.core.channels import LOSS, SIZE, Channel
@@ -19,7 +20,7 @@ from unalike.core.rows import Rows
 from unalike.core.seeds import generator
 from unalike.core.server import Payload
 from unalike.core.setup import Setup
-from unalike.core.training import Phase
+from unalike.core.training import OpenStep, Phase
 from unalike.engine import wire
 from unalike.engine.aggregation import aggregate
 from unalike.engine.exchange import COUNT, TRAIN, Backend, Call, Request
@@ -87,6 +88,10 @@ class Coordinator:
         return self.kept.parts.setdefault(self._scope + apart, {})
 
     @property
+    def memory(self) -> dict[str, Any]:
+        return self.tally.memories.setdefault(self._scope, {})
+
+    @property
     def channels(self) -> Mapping[str, Channel]:
         return self.assembly.channels
 
@@ -115,6 +120,10 @@ class Coordinator:
     def shared(self, model: Model) -> Message:
         names = self.assembly.shared_names(model.architecture)
         return {channel: Params({n: model.weights[n] for n in names[channel]}) for channel in names}
+
+    def routed(self, client: int) -> Model | None:
+        router = self.assembly.router
+        return router.extract(self.view(router), router.assign(self.view(router), client))
 
     def sizes(self) -> np.ndarray:
         if self.kept.sizes is None:
@@ -175,6 +184,9 @@ class Coordinator:
 
     def apply(self, replies: Replies) -> None:
         self.accept(replies)
+        self.update(replies)
+
+    def update(self, replies: Replies) -> None:
         self.models.update(aggregate(replies, self.models, self.assembly, self.view))
         for part in self.assembly.filling("conclude"):
             part.conclude(replies, self.view(part))
@@ -192,6 +204,10 @@ class Coordinator:
             raise Diverged("training on the server gave weights that were not finite")
         self.kept.learned = True
         return job.loss_sum / max(job.rows, 1)
+
+    def begin(self, model: Model, x: Tensor, memory: dict[str, Any]) -> OpenStep:
+        lr, purpose = self.setup.rate(0, self.round), f"{self.round} server"
+        return self.trainer.begin(Phase(model=model, lr=lr, memory=memory, purpose=purpose), x)
 
     def infer(self, model: Model, rows: Rows) -> Output:
         return self.trainer.infer(model, rows)

@@ -35,7 +35,7 @@ def layers_of(architecture: Architecture) -> tuple[Layer, ...]:
         if type(child) is nn.Flatten and (child.start_dim, child.end_dim) == (1, -1):
             flat = True
         elif type(child) is nn.Linear and flat:
-            layers.append(Layer(*(f"{name}.{kind}".lstrip(".") for kind in ("weight", "bias"))))
+            layers.append(Layer(f"{name}.weight".lstrip("."), f"{name}.bias".lstrip(".")))
         elif type(child) is nn.ReLU and layers:
             layers[-1] = layers[-1]._replace(rectified=True)
         else:

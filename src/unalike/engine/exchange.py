@@ -1,4 +1,4 @@
-"""An exchange: ask some clients to do a named task, and take their replies. A backend does only this."""
+"""An exchange: ask some clients to do a named task, and take their replies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

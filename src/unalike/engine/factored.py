@@ -91,5 +91,5 @@ class Factored:
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     """x · weightᵀ. Where it can, by oneDNN, which on AMD processors is twice as fast as MKL."""
     if _ONE_DNN and x.is_cpu and x.dtype == torch.float32:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")  # type: ignore[no-any-return, unused-ignore]
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return x @ weight.T

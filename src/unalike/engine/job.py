@@ -159,4 +159,4 @@ def _outline(tree: Any) -> Hashable:
         return tuple((key, _outline(value)) for key, value in tree.items())
     if isinstance(tree, list | tuple):
         return tuple(map(_outline, tree))
-    return tree  # type: ignore[no-any-return, unused-ignore]
+    return tree

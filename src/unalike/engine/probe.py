@@ -69,7 +69,9 @@ def probe(job: Job, setup: Setup) -> Verdict:
             if _agree(found, expected, start):
                 for shortcut in _shortcuts(job, factorable):
                     tried = how._replace(**shortcut)
-                    how = tried if _agree(_train(job, lr, setup, tried)[0], expected, start) else how
+                    how = (
+                        tried if _agree(_train(job, lr, setup, tried)[0], expected, start) else how
+                    )
                 if masks.wanted and padding is not Padding.NONE:
                     padding = Padding.TO_OWN_FIRST
                 factorable = factorable if how.factorable else {}

@@ -98,4 +98,4 @@ def _loss_sums(losses: list[tuple[slice, Tensor, np.ndarray]], clients: int) -> 
     means = torch.cat([loss for _, loss, _ in losses]).double().cpu().numpy()
     owners = np.concatenate([np.arange(live.start, live.stop) for live, _, _ in losses])
     sizes = np.concatenate([sizes for _, _, sizes in losses])
-    return np.bincount(owners, means * sizes, clients).tolist()  # type: ignore[no-any-return, unused-ignore]
+    return np.bincount(owners, means * sizes, clients).tolist()

@@ -49,9 +49,11 @@ def _deal(sizes: np.ndarray, width: int) -> list[list[int]]:
     made: list[list[int]] = [[] for _ in range(math.ceil(len(sizes) / width))]
     loads = np.zeros(len(made))
     for position, size in enumerate(sizes.tolist()):
-        lightest = int(loads.argmin())
-        made[lightest].append(position)
-        loads[lightest] += size if len(made[lightest]) < width else math.inf
+        stack = made[lightest := int(loads.argmin())]
+        stack.append(position)
+        # The steps in which a stack's largest client is left alone cost nearly twice as much.
+        alone = 0.8 * {1: size, 2: -size}.get(len(stack), 0)
+        loads[lightest] += size + alone if len(stack) < 2 * width - 1 else math.inf
     return made
 
 

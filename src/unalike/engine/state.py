@@ -41,7 +41,7 @@ class ServerState:
             name: setup.models.get(name, setup.model).having(weights)
             for name, weights in snapshot["models"].items()
         }
-        return cls(**snapshot | {"models": models})
+        return cls(**dict(snapshot, models=models))
 
 
 @dataclass(kw_only=True)
@@ -55,5 +55,6 @@ class Tally:
     accepted: int = 0
     dropped: list[dict[str, Any]] = field(default_factory=list)
     exchanges: int = 0
+    memories: Scopes = field(default_factory=dict)
     visits: Counter[int] = field(default_factory=Counter)
     generators: dict[tuple[str, str], np.random.Generator] = field(default_factory=dict)

@@ -87,7 +87,7 @@ class Shaping:
         def filling(hook: str) -> list[tuple[Part, Any]]:
             return [(part, given) for part, given in parts if fills(part, hook)]
 
-        self.objective = next(iter(filling("objective")), (FEDAVG, {}))
+        self.objective: tuple[Part, Any] = next(iter(filling("objective")), (FEDAVG, {}))
         self.estimator = next(iter(filling("gradient")), None)
         self.losses, self.transforms = filling("loss"), filling("transform")
         resting = set(self.architectures[""].parameters) - set(lead.trainable)
@@ -95,7 +95,7 @@ class Shaping:
 
     @functools.cached_property
     def received(self) -> Params:
-        return gather([job.received for job in self._jobs])  # type: ignore[no-any-return, unused-ignore]
+        return gather([job.received for job in self._jobs])
 
 
 class Frame:
@@ -214,7 +214,7 @@ class StepView:
 
     @property
     def received(self) -> Params:
-        return self.frame.reveal(self.frame.shaping.received)  # type: ignore[no-any-return, unused-ignore]
+        return self.frame.reveal(self.frame.shaping.received)
 
     @property
     def output(self) -> Output:

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 
@@ -11,7 +12,9 @@ from unalike.core.model import Model, Output
 from unalike.core.rows import Rows
 from unalike.core.seeds import derive, seeded
 from unalike.core.setup import Setup
+from unalike.core.training import Phase
 from unalike.engine.job import Job
+from unalike.engine.open_step import HalfStep
 from unalike.engine.probe import Verdict, probe
 from unalike.engine.replica import Replicas
 from unalike.engine.rules import Masks
@@ -51,6 +54,10 @@ class Trainer:
             else:
                 for job in stack:
                     self._fit_plainly(job, verdict)
+
+    def begin(self, phase: Phase, x: torch.Tensor) -> HalfStep:
+        job = Job.for_server(replace(phase, data=Rows.of(x, x)), self._setup, 1)
+        return HalfStep(job, x, self._replicas)
 
     @torch.no_grad()
     def infer(self, model: Model, rows: Rows) -> Output:

@@ -100,7 +100,7 @@ class Weights:
 
     def _clipped(self, grads: dict[str, Tensor], bound: float) -> dict[str, Tensor]:
         """Each client's gradient of each model, scaled to a norm of at most `bound`."""
-        clipped = {}
+        clipped: dict[str, Tensor] = {}
         for prefix, names in self._names.items():
             own = {prefix + n: grads[prefix + n] for n in names if prefix + n in grads}
             if own:

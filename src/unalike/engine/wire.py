@@ -72,7 +72,11 @@ def encode(client: Client, assembly: Assembly, weight: float) -> Message | None:
     if (secure := assembly.secure_sum) is not None:
         client.scope = assembly.scope(secure)
         summands = {name: outbox.pop(name) for name in list(outbox) if channels[name].summed}
-        return outbox | secure.seal(client, summands, weight)
+        for name, values in summands.items():
+            wide = values.map(lambda v: v.to(torch.promote_types(v.dtype, torch.float32)))
+            summands[name] = wide * weight if channels[name].up == "mean" else wide
+        sealed = secure.seal(client, summands, weight)
+        return None if sealed is None else outbox | sealed
     return weighed(outbox, weight)
 
 
@@ -87,7 +91,7 @@ def traffic(message: Message) -> int:
 
 
 def receive(replies: Sequence[Reply], assembly: Assembly) -> Replies:
-    """Decode replies from training, reject those that are not finite, and sum what may be summed."""
+    """Decode replies from training, reject those not finite, and sum what may be summed."""
     good = [reply for reply in replies if reply.failure is None]
     for reply in good:
         _decode(reply.message, assembly)

@@ -1,6 +1,17 @@
 """Every built-in method, as a function of its options. Join them with `+`."""
 
+from unalike.methods.asynchronous import *
 from unalike.methods.baselines import *
+from unalike.methods.clustered import *
+from unalike.methods.compression import *
+from unalike.methods.decentralised import *
+from unalike.methods.distillation import *
 from unalike.methods.drift import *
 from unalike.methods.personal import *
+from unalike.methods.private import *
+from unalike.methods.prototypes import *
+from unalike.methods.robust import *
+from unalike.methods.selection import *
 from unalike.methods.server_optimisers import *
+from unalike.methods.split import *
+from unalike.methods.submodels import *

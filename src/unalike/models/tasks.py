@@ -18,12 +18,15 @@ Evidence = Mapping[str, Tensor]
 
 
 def task_for(schema: Schema) -> Task:
-    return {"classification": Classification, "regression": Regression}[schema.task](schema.outputs)
+    if schema.task == "classification":
+        return Classification(schema.outputs)
+    return Regression(schema.outputs)
 
 
 def _misshapen(logits: Tensor, wanted: str) -> InputError:
     return InputError(
-        f"The model returns shape {tuple(logits.shape[1:])} for each row, but the data needs {wanted}."
+        f"The model returns shape {tuple(logits.shape[1:])} for each row, "
+        f"but the data needs {wanted}."
     )
 
 

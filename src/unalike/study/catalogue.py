@@ -13,7 +13,7 @@ from torch import nn
 
 from unalike import methods, skews  # noqa: F401 (registers them)
 from unalike.core import options, spec
-from unalike.core.assembly import channels_in_use, needs_of
+from unalike.core.assembly import channels_in_use, denied_by, needs_of
 from unalike.core.errors import InputError, unknown
 from unalike.core.method import METHODS, Method
 from unalike.core.optimizers import OPTIMIZERS, SCHEDULES
@@ -43,7 +43,7 @@ KINDS: dict[str, Registry[Any]] = {
 def method_entry(name: str) -> Entry[Method]:
     """One of our methods, one that an installed package offers, or `file.py:name`."""
     if ".py:" in name:
-        return _entry_of(code.load(name), name)
+        return entry_of(code.load(name), name)
     if name not in METHODS:
         _enter_installed()
     return METHODS[name]
@@ -137,7 +137,7 @@ def _method_facts(entry: Entry[Method]) -> dict[str, Any]:
         return {}
     method = entry({})
     needed = (need for part in method.parts for need in needs_of(part))
-    denied = (need for part in method.parts for need in part.denies)
+    denied = (need for part in method.parts for need in denied_by(part))
     return {
         "needs": list(dict.fromkeys(need.what for need in needed)),
         "rules_out": list(dict.fromkeys(f"a part that needs {need.what}" for need in denied)),
@@ -150,7 +150,8 @@ def _method_facts(entry: Entry[Method]) -> dict[str, Any]:
     }
 
 
-def _entry_of(thing: Any, name: str) -> Entry[Method]:
+def entry_of(thing: Any, name: str) -> Entry[Method]:
+    """The entry for a method, or for a function that returns one, decorated or not."""
     build: Callable[..., Method] = (lambda: thing) if isinstance(thing, Method) else thing
     if not callable(build):
         raise InputError(f"{name} must be a Method, or a function that returns one.")
@@ -161,6 +162,6 @@ def _entry_of(thing: Any, name: str) -> Entry[Method]:
 def _enter_installed() -> None:
     for point in entry_points(group=ENTRY_POINTS):
         try:
-            METHODS.add(_entry_of(point.load(), point.name))
+            METHODS.add(entry_of(point.load(), point.name))
         except Exception as error:  # another package's fault must not stop ours
             log.warning("The method %s from %s is left out: %s", point.name, point.value, error)

@@ -38,7 +38,7 @@ def check_free(folder: Path) -> None:
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """A place to write what a new folder must never lack. The folder appears when the block ends."""
+    """A place to write what a new folder must never lack. It appears when the block ends."""
     check_free(folder)
     if folder.exists():
         yield folder

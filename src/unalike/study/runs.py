@@ -217,7 +217,7 @@ def experiment_file(data: Any) -> Path | None:
 def _from_file(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     stored = {key.lower().replace("-", "_"): value for key, value in read_toml(path).items()}
     record = stored.pop(RECORD, None)
-    if record is not None or (path.parent / ROUNDS).exists() and path.name == EXPERIMENT:
+    if record is not None or ((path.parent / ROUNDS).exists() and path.name == EXPERIMENT):
         _require_again(path, stored, record or {}, given)
         if "seed" in given and stored.get("split_seed") == stored.get("seed"):
             stored.pop("split_seed", None)

@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_type_hints
+from typing import Annotated, Any, Literal, Self, cast, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -41,7 +41,7 @@ class Settings(BaseModel):
                 raise unknown("setting", written, cls.model_fields)
             if value is not None:
                 checked[key] = validate(value, hints[key], name=key)
-        return cls.model_construct(**checked)
+        return cast(Self, cls.model_construct(**checked))
 
     @property
     def given(self) -> dict[str, Any]:

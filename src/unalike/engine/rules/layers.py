@@ -32,7 +32,7 @@ def linear(
     b = None if bias is None else axis.show(bias).unsqueeze(1)
     name = rules.recorded.get(id(weight))
     tracked = torch.is_grad_enabled() and (x.requires_grad or (b is not None and b.requires_grad))
-    if name in rules.factored:
+    if name is not None and name in rules.factored:
         y = rules.factored[name].linear(x, b, rules.live)
         if torch.is_grad_enabled() and not tracked:
             with axis.paused():
@@ -87,7 +87,7 @@ def batch_norm(
         return None
     # A stack's buffers are contiguous, so these are views and the update in place reaches them.
     per_channel = [_flat(axis, value) for value in (running_mean, running_var, weight, bias)]
-    return _unfold(axis, F.batch_norm(_fold(axis, input), *per_channel, **options))  # type: ignore[arg-type]
+    return _unfold(axis, F.batch_norm(_fold(axis, input), *per_channel, **options))
 
 
 @rule(F.group_norm)

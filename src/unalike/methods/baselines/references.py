@@ -24,15 +24,10 @@ def fedavg() -> Method:
     return Method()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Alone(PrivateModel):
-    denies = (needs.AGGREGATION,)
-
-
 @method(family="baselines", basis="recalled")
 def local() -> Method:
     """Each client trains alone, for as long as it would in a federation. Nothing is sent."""
-    return Method(Alone())
+    return Method(PrivateModel())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import ClassVar
 
+from unalike.core import needs
 from unalike.core.client import Client
 from unalike.core.model import Architecture
 from unalike.core.part import Part
@@ -37,6 +39,7 @@ class PrivateModel(Part):
     """No weight ever leaves the client, so clients may have any architectures."""
 
     mixes_models = True
+    denies: ClassVar[tuple[needs.Need, ...]] = (needs.AGGREGATION,)
 
     def private(self, architecture: Architecture) -> Iterable[str]:
         return architecture.initial

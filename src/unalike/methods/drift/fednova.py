@@ -17,7 +17,7 @@ from unalike.core.server import Server
 @dataclass(frozen=True, kw_only=True)
 class NormalisedMean(Reducer):
     channels = (Channel("reach", "how far the client's steps could carry it", up="mean"),)
-    needs = (needs.GRADIENT_DESCENT,)
+    requires = (needs.GRADIENT_DESCENT,)
 
     def reply(self, client: Client) -> None:
         client.outbox["reach"] = Params(reach=torch.tensor(client.reach))

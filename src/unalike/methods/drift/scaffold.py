@@ -22,7 +22,7 @@ class ControlVariates(Part):
 
     server_lr: float
     channels = (Channel("variate", "a running estimate of the gradient", up="sum", down=True),)
-    needs = (needs.GRADIENT_DESCENT, needs.ONE_MODEL)
+    requires = (needs.GRADIENT_DESCENT, needs.ONE_MODEL)
 
     def start(self, server: Server) -> None:
         server.state["c"] = server.shared(server.model).get("model", Params()).zeros()

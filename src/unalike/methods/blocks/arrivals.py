@@ -1,0 +1,69 @@
+"""Clients that train at their own pace, and whose replies arrive in simulated time."""
+
+import dataclasses
+from typing import Any
+
+from unalike.core.channels import BUFFERS
+from unalike.core.message import size
+from unalike.core.replies import Reply
+from unalike.core.server import Server
+
+
+class Arrivals:
+    """The clients at work, within one round. Leave the block before the server's models change.
+
+    A client's training is put off until its reply could be the next, so that many train as a stack.
+    """
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._sent: list[dict[str, Any]] = list(server.state.get("under way", ()))
+        self._put_off: dict[int, float] = {}
+        self._earliest = float("inf")
+
+    def __enter__(self) -> "Arrivals":
+        return self
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind is None:
+            self._train()
+            self._server.state["under way"] = self._sent
+
+    def __len__(self) -> int:
+        return len(self._sent) + len(self._put_off)
+
+    def refill(self) -> None:
+        """Send the model to idle clients, until a whole cohort is at work."""
+        server = self._server
+        busy = [*(sent["reply"]["client"] for sent in self._sent), *self._put_off]
+        for client in server.select(server.setup.cohort - len(busy), busy=busy):
+            self._put_off[client] = server.now
+            model = server.routed(client)
+            soonest = server.seconds(client, down=size(server.shared(model)) if model else 0)
+            self._earliest = min(self._earliest, server.now + soonest)
+
+    def next(self) -> Reply:
+        """Move the clock to the next reply, accept it, and return it."""
+        if self._earliest <= min((sent["due"] for sent in self._sent), default=self._earliest):
+            self._train()
+        first = min(self._sent, key=lambda sent: sent["due"])
+        self._sent = [sent for sent in self._sent if sent is not first]
+        self._server.wait_until(first["due"])
+        reply = Reply(**first["reply"])
+        self._server.accept(self._server.replies([reply]))
+        return self._shifted(reply, -1)
+
+    def _train(self) -> None:
+        replies = self._server.train(sorted(self._put_off), wait=False)
+        for reply in sorted([*replies, *replies.failed], key=lambda reply: reply.client):
+            reply = self._shifted(reply, 1)
+            fields = {field.name: getattr(reply, field.name) for field in dataclasses.fields(reply)}
+            self._sent.append({"due": self._put_off[reply.client] + reply.seconds, "reply": fields})
+        self._put_off, self._earliest = {}, float("inf")
+
+    def _shifted(self, reply: Reply, sign: int) -> Reply:
+        """Running statistics travel as values: a stale change could make a variance negative."""
+        if BUFFERS.name not in reply.message:
+            return reply
+        held = self._server.models[reply.group].weights.only(reply.message[BUFFERS.name])
+        return reply.having(buffers=reply.message[BUFFERS.name] + sign * held)

@@ -1,0 +1,48 @@
+"""A sequential model, cut into pieces that different parties hold."""
+
+import itertools
+
+from torch import nn
+
+from unalike.core.errors import InputError
+from unalike.core.model import Architecture, Model, once_for_each
+
+
+def first_cut(architecture: Architecture) -> int:
+    """The position of the second layer that has a matrix of weights."""
+    return (_with_matrices(architecture)[1:] or [0])[0]
+
+
+def last_cut(architecture: Architecture) -> int:
+    """The position of the last such layer."""
+    return (_with_matrices(architecture) or [0])[-1]
+
+
+def pieces(whole: Model, cuts: tuple[int, ...]) -> list[Model]:
+    """The layers between these positions as models, whose weights keep their names."""
+    blanks = _cut(whole.architecture, cuts)
+    return [blank.having(whole.weights.only(blank.weights)) for blank in blanks]
+
+
+@once_for_each
+def _cut(architecture: Architecture, cuts: tuple[int, ...]) -> list[Model]:
+    module, x, made = architecture.module, architecture.sample, []
+    if not isinstance(module, nn.Sequential) or type(module).forward is not nn.Sequential.forward:
+        raise InputError("the model must be an nn.Sequential, so that it can be cut.")
+    layers = list(module._modules.items())
+    for first, last in itertools.pairwise((0, *cuts, len(layers))):
+        piece = nn.Sequential()
+        for name, layer in layers[first:last]:
+            piece.add_module(name, layer)
+        if not any(p.requires_grad for p in piece.parameters()):
+            raise InputError("each side of a cut needs a layer to train. Try another cut or model.")
+        made.append(Model.of(piece, x))
+        x = made[-1].architecture.output.logits
+    if sorted(name for model in made for name in model.weights) != sorted(architecture.initial):
+        raise InputError("layers on both sides of a cut share a weight. Try another cut.")
+    return made
+
+
+def _with_matrices(architecture: Architecture) -> list[int]:
+    layers = enumerate(architecture.module._modules.values())
+    return [k for k, m in layers if m is not None and any(p.ndim > 1 for p in m.parameters())]

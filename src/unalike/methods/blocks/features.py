@@ -1,0 +1,58 @@
+"""Features, the input of a model's head, in a space that different architectures share."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from unalike.core.model import Architecture, Model
+from unalike.core.setup import Setup
+
+
+def common_width(setup: Setup) -> int:
+    """The number of features of the narrowest model."""
+    return min(model.architecture.output.features.shape[-1] for model in setup.models.values())
+
+
+def pooled(features: Tensor, width: int) -> Tensor:
+    """Features narrowed to `width`, by averaging neighbours."""
+    if features.shape[-1] == width:
+        return features
+    return features @ _pooling(features.shape[-1], width, features.dtype, features.device)
+
+
+def head_of(architecture: Architecture) -> nn.Linear:
+    head = architecture.module.get_submodule(architecture.head_layer or "")
+    assert isinstance(head, nn.Linear)
+    return head
+
+
+def nearest_obstacles(setup: Setup) -> Iterator[str]:
+    """Reasons why `predicting_nearest` cannot serve this run's models."""
+    for model in setup.models.values():
+        shape = model.architecture
+        flat = shape.output.features.ndim == 2
+        if not (flat and len(shape.head) == 2 and len(head_of(shape).bias) >= setup.schema.outputs):
+            yield "the head must map one vector to a logit for each class, with a bias. Add one."
+
+
+def predicting_nearest(model: Model, prototypes: Tensor, known: Tensor) -> Model:
+    """The model with a head that picks the nearest of the `known` prototypes.
+
+    Up to a term that all classes share, −‖f − p‖² is 2p·f − ‖p‖², which a linear layer computes.
+    """
+    weight, bias = model.architecture.head
+    spare = len(model.weights[bias]) - len(prototypes)
+    inputs = torch.eye(model.weights[weight].shape[1]).to(prototypes)
+    slopes = 2 * prototypes @ pooled(inputs, prototypes.shape[1]).T
+    offsets = -prototypes.square().sum(1)
+    never = float(offsets.min()) - 1e4
+    offsets = F.pad(offsets.masked_fill(~known, never), (0, spare), value=never)
+    return model.having({weight: F.pad(slopes, (0, 0, 0, spare)), bias: offsets})
+
+
+@functools.lru_cache(32)
+def _pooling(wide: int, narrow: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return F.adaptive_avg_pool1d(torch.eye(wide, dtype=dtype), narrow).to(device)

@@ -1,0 +1,44 @@
+"""Send only the largest entries."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from unalike.core.client import Client
+from unalike.core.method import Method, method
+from unalike.core.options import PositiveShare
+from unalike.core.params import Layout, Params
+from unalike.core.part import Codec
+
+
+def largest(vector: Tensor, count: int) -> Tensor:
+    """The positions, in rising order, of the `count` largest magnitudes. Ties go to the first."""
+    sizes = vector.abs()
+    least = sizes.topk(count, sorted=False).values.min()
+    above, tied = sizes > least, sizes == least
+    return (above | (tied & (tied.cumsum(0) <= count - above.sum()))).nonzero()[:, 0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopKWithFeedback(Codec):
+    ratio: float
+
+    def encode(self, values: Params, client: Client) -> tuple[Params, Tensor]:
+        owed = values.flatten() + client.state.get("residual", 0)
+        chosen = largest(owed, math.ceil(self.ratio * len(owed) * (1 - 1e-12)))
+        client.state["residual"] = owed.index_fill(0, chosen, 0)
+        return Params(values=owed[chosen]), chosen.int()
+
+    def decode(self, values: Params, note: Tensor, layout: Layout) -> Params:
+        sent = values["values"]
+        return layout.unflatten(sent.new_zeros(layout.size).index_copy_(0, note.long(), sent))
+
+
+@method(family="compression", paper="Stich et al., 2018", basis="recalled")
+def topk_ef(ratio: PositiveShare = 0.01, channel: str = "model") -> Method:
+    """A client sends the largest `ratio` of its update's entries, and adds the rest to its next.
+
+    Each entry costs its value and four bytes for its position. What the server sends is dense.
+    """
+    return Method(TopKWithFeedback(ratio=ratio, channel=channel))

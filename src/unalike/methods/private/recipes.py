@@ -1,0 +1,49 @@
+"""Named recipes of the privacy parts."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from unalike.core.method import Method, method
+from unalike.core.options import Count, NonNegative, Positive
+from unalike.privacy.central import NoisyMean, WeightedNoisyMean
+from unalike.privacy.secure_sum import MaskedSum
+
+Delta = Annotated[float, Field(gt=0, lt=1)]
+Threshold = Annotated[int, Field(ge=2)]
+
+
+@method(
+    family="privacy",
+    paper="McMahan et al., 2018",
+    basis="recalled",
+    exempt={"batchnorm": "Running statistics are not covered, so such a model is refused."},
+)
+def dp_fedavg(
+    noise: NonNegative = 1.0, clip: Positive = 1.0, delta: Delta = 1e-5, cap: Count | None = None
+) -> Method:
+    """Differential privacy for each client: updates are clipped, and the server adds noise.
+
+    Each of N clients takes part with chance q = cohort / N. The model moves by
+    (Σ clipped updates + Gaussian noise of deviation noise · clip) / (qN), even in an empty round.
+    With `cap`, a client of n rows counts for min(n / cap, 1), and N is the sum of these.
+    """
+    if cap is None:
+        return Method(NoisyMean(noise=noise, clip=clip, delta=delta))
+    return Method(WeightedNoisyMean(noise=noise, clip=clip, delta=delta, cap=cap))
+
+
+@method(
+    family="privacy",
+    paper="Bonawitz et al., 2017",
+    basis="code: adap/flower",
+    exempt={"differs": "It changes what the server sees, and not the sum."},
+)
+def secagg(threshold: Threshold | None = None) -> Method:
+    """Updates travel under masks that cancel, so the server learns only their sum. Unaudited.
+
+    Clients agree on pairwise masks and share their secrets, so that the sum survives dropouts while
+    `threshold` are left: by default more than two thirds. With fewer, the round is abandoned. The
+    server is taken to be honest but curious. Each value travels as 8 bytes, in steps of 2⁻²⁶.
+    """
+    return Method(MaskedSum(threshold=threshold))

@@ -1,0 +1,5 @@
+"""One model runs partly on a client and partly on the server."""
+
+from unalike.methods.split.splitnn import split_learning
+
+__all__ = ["split_learning"]

@@ -1,0 +1,147 @@
+"""SplitNN."""
+
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unalike.core import needs
+from unalike.core.channels import LOSS, Channel
+from unalike.core.client import Client
+from unalike.core.errors import InputError
+from unalike.core.message import Message
+from unalike.core.method import Method, method
+from unalike.core.model import Model
+from unalike.core.options import Count
+from unalike.core.params import Params
+from unalike.core.part import Driver, task
+from unalike.core.replies import NOT_FINITE, Reply
+from unalike.core.rows import Rows
+from unalike.core.server import Server
+from unalike.core.setup import Setup
+from unalike.methods.blocks.cutting import first_cut, last_cut, pieces
+
+_CHANNELS = (
+    Channel("ends", "the client's layers, on their way to the next", up="each", down=True),
+    Channel("activations", "each row's values at a cut", up="each", down=True),
+    Channel("gradient", "each row's gradient at a cut", up="each", down=True),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Relay(Driver):
+    """Clients take turns. The server holds the second piece of the model, and they the rest."""
+
+    cut: int | None
+    u_shaped = False
+    channels: ClassVar[tuple[Channel, ...]] = (
+        *_CHANNELS,
+        Channel("labels", "each row's label", up="each"),
+    )
+    denies = (needs.CLIENT_TRAINING, needs.AGGREGATION, needs.ROUNDS)
+
+    def check(self, setup: Setup) -> Iterable[str]:
+        try:
+            self._pieces(setup.model)
+        except InputError as error:
+            yield str(error)
+
+    def drive(self, server: Server) -> None:
+        for client in server.select():
+            front, middle, *back = self._pieces(server.model)
+            ends = front.weights | (back[0].weights if back else {})
+            reply = self._serve(server, client, middle, {"ends": ends})
+            if reply.failure is None:
+                if (weights := middle.weights | reply.message["ends"]).is_finite():
+                    server.models["0"] = server.model.having(weights)
+                else:
+                    reply = replace(reply, failure=NOT_FINITE)
+                    server.memory.clear()
+            server.accept(server.replies([reply]))
+
+    def _serve(self, server: Server, client: int, middle: Model, message: Message) -> Reply:
+        """The server's half of one client's turn, up to the client's last reply."""
+        while True:
+            replies = server.ask(self.advance, [client], message)
+            (reply,) = (*replies, *replies.failed)
+            if "activations" in (sent := reply.message):
+                step = server.begin(middle, sent["activations"], server.memory)
+            if "labels" in sent:
+                loss, grad = _slope(server.setup, step.output, sent["labels"])
+                server.log_loss(loss, len(grad))
+                message = {"gradient": step.finish(grad)}
+            elif "activations" in sent:
+                message = {"activations": step.output}
+            elif "gradient" in sent:
+                message = {"gradient": step.finish(sent["gradient"])}
+            else:
+                return reply
+
+    @task
+    def advance(self, client: Client) -> None:
+        if "ends" in client.inbox:
+            client.memory["turn"] = self._turn(client)
+        client.outbox.update(client.memory["turn"].send(None if "ends" in client.inbox else client))
+
+    def _turn(self, client: Client) -> Generator[Message, Client, None]:
+        """The client's half: it yields what it sends, and is sent itself with each answer."""
+        front, _, *back = self._pieces(client.own.having(client.inbox["ends"]))
+        moments: list[dict[str, Any]] = [{}, {}]
+        losses = []
+        for rows in _batches(client):
+            x, y = rows.take()
+            first = client.begin(front, x, moments[0])
+            client = yield {"activations": first.output} | ({} if back else {"labels": y})
+            if back:
+                last = client.begin(back[0], client.inbox["activations"], moments[1])
+                loss, grad = _slope(client.setup, last.output, y)
+                losses.append(loss)
+                client = yield {"gradient": last.finish(grad)}
+            first.finish(client.inbox["gradient"])
+        if not back:
+            yield {"ends": front.weights}
+        mean = Params(loss=torch.tensor(losses).mean())
+        yield {"ends": front.weights | back[0].weights, LOSS.name: mean}
+
+    def _pieces(self, model: Model) -> list[Model]:
+        shape = model.architecture
+        cuts = [self.cut or first_cut(shape)]
+        if self.u_shaped:
+            cuts.append(last_cut(shape))
+        return pieces(model, tuple(cuts))
+
+
+@dataclass(frozen=True, kw_only=True)
+class UShapedRelay(Relay):
+    u_shaped = True
+    channels = _CHANNELS
+
+
+def _slope(setup: Setup, logits: Tensor, y: Tensor) -> tuple[float, Tensor]:
+    losses, slope = setup.task.slope(logits.reshape(len(y), -1), y)
+    return float(losses.mean()), slope.reshape(logits.shape) / len(y)
+
+
+def _batches(client: Client) -> Iterator[Rows]:
+    rows, size, draw = client.data, client.setup.batch_size, client.rng()
+    normalises = client.own.architecture.has_batchnorm
+    # Batch statistics need two rows, so a last row on its own joins the batch before.
+    cuts = range(size, len(rows) - normalises, size)
+    for _ in range(client.setup.epochs):
+        for batch in np.split(draw.permutation(len(rows)), cuts):
+            yield rows[batch.repeat(2) if normalises and len(batch) == 1 else batch]
+
+
+@method(family="split learning", paper="Gupta and Raskar, 2018", basis="recalled")
+def split_learning(cut: Count | None = None, u_shaped: bool = False) -> Method:
+    """Clients run the first layers and the server the rest, meeting at the cut on every batch.
+
+    A client sends activations and labels, and gets their gradient back. Clients take turns, and
+    pass their layers on through the server; a turn that breaks off is undone. The model is an
+    `nn.Sequential`, of which the client holds `cut` layers: by default all before the second
+    linear or convolution layer. If `u_shaped`, it also holds the last, and sends no label.
+    """
+    return Method((UShapedRelay if u_shaped else Relay)(cut=cut))

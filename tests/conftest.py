@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+import unalike as ua
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return ua.load("digits")
+
+
+@pytest.fixture(scope="session")
+def large():
+    """Loads a named set that is already on this machine. Without it a test skips, or fails in CI."""
+    from unalike.data import downloads
+
+    def refuse(dataset, remote):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"{dataset} is not on this machine: put {remote.name} in $UNALIKE_DATA/{dataset}"
+        )
+
+    def load(name, **settings):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(downloads, "_download", refuse)
+            return ua.load(name, **settings)
+
+    return load
