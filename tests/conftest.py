@@ -11,6 +11,13 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
 @pytest.fixture(scope="session")
 def digits():
     return ua.load("digits")
@@ -18,12 +25,12 @@ def digits():
 
 @pytest.fixture(scope="session")
 def large():
-    """Loads a named set that is already on this machine. Without it a test skips, or fails in CI."""
+    """Loads a named set with no download. Without it a test skips, or fails in CI."""
     from unalike.data import downloads
 
     def refuse(dataset, remote):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            f"{dataset} is not on this machine: put {remote.name} in $UNALIKE_DATA/{dataset}"
+            f"{dataset} is absent: put {remote.name} in $UNALIKE_DATA/{dataset}"
         )
 
     def load(name, **settings):

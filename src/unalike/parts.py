@@ -5,6 +5,7 @@ from unalike.core.channels import Channel
 from unalike.core.client import Client
 from unalike.core.method import Method, method
 from unalike.core.model import Model
+from unalike.core.options import BelowOne, Count, NonNegative, Positive, Share, Whole
 from unalike.core.params import Params
 from unalike.core.part import Codec, Driver, Part, Reducer, Router, task
 from unalike.core.replies import Replies
@@ -12,20 +13,26 @@ from unalike.core.server import Server
 from unalike.core.training import Phase, Step
 
 __all__ = [
+    "BelowOne",
     "Channel",
     "Client",
     "Codec",
+    "Count",
     "Driver",
     "Method",
     "Model",
+    "NonNegative",
     "Params",
     "Part",
     "Phase",
+    "Positive",
     "Reducer",
     "Replies",
     "Router",
     "Server",
+    "Share",
     "Step",
+    "Whole",
     "method",
     "needs",
     "task",

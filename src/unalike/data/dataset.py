@@ -104,7 +104,9 @@ class Dataset:
     @functools.cached_property
     def _edges(self) -> np.ndarray:
         quantiles = np.linspace(0, 1, TARGET_BINS + 1)[1:-1]
-        return np.unique(np.nanquantile(_mean_target(self.train), quantiles))
+        return np.unique(
+            np.quantile(np.nan_to_num(_mean_target(self.train), posinf=0, neginf=0), quantiles)
+        )
 
     def _levels(self, source: Source) -> np.ndarray:
         if self.classes:

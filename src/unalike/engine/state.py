@@ -1,7 +1,7 @@
 """What the server remembers: across rounds (`ServerState`), and within one (`Tally`)."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ class ServerState:
             name: setup.models.get(name, setup.model).having(weights)
             for name, weights in snapshot["models"].items()
         }
-        return cls(**dict(snapshot, models=models))
+        return replace(cls(**snapshot), models=models)
 
 
 @dataclass(kw_only=True)

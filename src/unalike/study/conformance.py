@@ -121,7 +121,7 @@ class _Trial:
         """If `resumed`, each round is played by a new simulation, from a checkpoint."""
         values: dict[str, Any] = self.settings | {"method": self.method} | changes
         built = simulation.build(*simulation.separate(values), isolated=isolated)
-        history = []
+        history: list[dict[str, Any]] = []
         for number in range(1, values["rounds"] + 1):
             if resumed and history:
                 stored = pack(built.rounds.snapshot())

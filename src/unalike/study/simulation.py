@@ -1,5 +1,6 @@
 """From settings to an engine that is ready to play rounds."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -122,7 +123,7 @@ def build(
     width = settings.width or default_width(setup, int(federation.train.sizes.max()), cores())
     workers = min(settings.workers or cores(), cores()) if device.type == "cpu" else 1
     if isolated:
-        twin = Method(*map(replace, method.parts), spec=method.spec, labels=method.labels)
+        twin = Method(*copy.deepcopy(method.parts), spec=method.spec, labels=method.labels)
         worker = Worker(federation, Assembly(twin), replace(setup, models=factory.initial()))
     else:
         worker = Worker(federation, assembly, setup)
