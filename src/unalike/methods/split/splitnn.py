@@ -1,5 +1,6 @@
 """SplitNN."""
 
+import math
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from unalike.core import needs
 from unalike.core.channels import LOSS, Channel
 from unalike.core.client import Client
 from unalike.core.errors import InputError
-from unalike.core.message import Message
+from unalike.core.message import Message, map_tensors
 from unalike.core.method import Method, method
 from unalike.core.model import Model
 from unalike.core.options import Count
@@ -53,13 +54,16 @@ class Relay(Driver):
         for client in server.select():
             front, middle, *back = self._pieces(server.model)
             ends = front.weights | (back[0].weights if back else {})
+            moments = map_tensors(server.memory, torch.clone)
             reply = self._serve(server, client, middle, {"ends": ends})
             if reply.failure is None:
                 if (weights := middle.weights | reply.message["ends"]).is_finite():
                     server.models["0"] = server.model.having(weights)
                 else:
                     reply = replace(reply, failure=NOT_FINITE)
-                    server.memory.clear()
+            if reply.failure is not None:
+                server.memory.clear()
+                server.memory.update(moments)
             server.accept(server.replies([reply]))
 
     def _serve(self, server: Server, client: int, middle: Model, message: Message) -> Reply:
@@ -71,7 +75,8 @@ class Relay(Driver):
                 step = server.begin(middle, sent["activations"], server.memory)
             if "labels" in sent:
                 loss, grad = _slope(server.setup, step.output, sent["labels"])
-                server.log_loss(loss, len(grad))
+                if math.isfinite(loss):
+                    server.log_loss(loss, len(grad))
                 message = {"gradient": step.finish(grad)}
             elif "activations" in sent:
                 message = {"activations": step.output}
