@@ -23,7 +23,7 @@ def sliced(whole: Model, rate: float, *, tracks: bool = True) -> Model:
     """The first ⌈rate · width⌉ channels of each hidden layer, whose outputs are divided by `rate`.
 
     Args:
-        tracks: Whether BatchNorm has running statistics. If not, the model can only train.
+        tracks: Whether BatchNorm has running statistics. If not, it always goes by the batch.
     """
     blank = _narrowed(whole.architecture, rate, tracks)
     return blank.having({n: whole.weights[n][corner(v)] for n, v in blank.weights.items()})
@@ -96,3 +96,9 @@ def _stop_tracking(layer: _BatchNorm) -> None:
     for name in ("running_mean", "running_var"):
         if (value := getattr(layer, name)) is not None:
             layer.register_buffer(name, torch.clone(value), persistent=False)
+    layer.register_forward_pre_hook(_go_by_batch)
+
+
+def _go_by_batch(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Also in evaluation mode, unless a channel has one value, which has no variance."""
+    layer.training = inputs[0].numel() > inputs[0].shape[1]
