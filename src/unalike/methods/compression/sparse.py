@@ -1,15 +1,18 @@
 """Send only the largest entries."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from unalike.core.channels import BUFFERS
 from unalike.core.client import Client
 from unalike.core.method import Method, method
 from unalike.core.options import PositiveShare
 from unalike.core.params import Layout, Params
 from unalike.core.part import Codec
+from unalike.core.setup import Setup
 
 
 def largest(vector: Tensor, count: int) -> Tensor:
@@ -22,12 +25,18 @@ def largest(vector: Tensor, count: int) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class TopKWithFeedback(Codec):
+    """A client keeps a residual for each model that it has trained."""
+
     ratio: float
 
+    def check(self, setup: Setup) -> Iterable[str]:
+        if self.channel == BUFFERS.name:
+            yield "changes that are held back could make a variance negative. Use another channel."
+
     def encode(self, values: Params, client: Client) -> tuple[Params, Tensor]:
-        owed = values.flatten() + client.state.get("residual", 0)
+        owed = values.flatten() + client.state.get(client.group, 0)
         chosen = largest(owed, math.ceil(self.ratio * len(owed) * (1 - 1e-12)))
-        client.state["residual"] = owed.index_fill(0, chosen, 0)
+        client.state[client.group] = owed.index_fill(0, chosen, 0)
         return Params(values=owed[chosen]), chosen.int()
 
     def decode(self, values: Params, note: Tensor, layout: Layout) -> Params:
