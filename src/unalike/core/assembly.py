@@ -47,6 +47,7 @@ def needs_of(part: Part) -> list[needs.Need]:
         needs.AGGREGATION: aggregates
         or any(fills(part, h) for h in ("filter", "step", "conclude")),
         needs.SINGLE_UPDATES: _reads_updates(part) or _sends_singly(part),
+        needs.ONE_REDUCTION: isinstance(part, Reducer) or fills(part, "filter"),
         needs.SELECTION: fills(part, "select"),
         needs.ROUTING: isinstance(part, Router),
         needs.ENCODING: isinstance(part, Codec),
@@ -58,7 +59,11 @@ def needs_of(part: Part) -> list[needs.Need]:
 
 def denied_by(part: Part) -> list[needs.Need]:
     """What a part declares that it rules out, and what follows from the roles that it fills."""
-    implied = {needs.WHOLE_MODEL: fills(part, "private"), needs.ROUTING: isinstance(part, Router)}
+    implied = {
+        needs.WHOLE_MODEL: fills(part, "private"),
+        needs.ROUTING: isinstance(part, Router),
+        needs.TRUE_UPDATES: isinstance(part, Reducer) and type(part).scale is not Reducer.scale,
+    }
     return list(dict.fromkeys([*part.denies, *(need for need, has in implied.items() if has)]))
 
 
@@ -145,7 +150,10 @@ class Assembly:
             raise InputError(problems[0])
 
     def _filling(self, hook: str) -> tuple[Part, ...]:
-        return tuple(part for part in self.parts if fills(part, hook))
+        parts = [part for part in self.parts if fills(part, hook)]
+        if hook == "receive":  # a driver may deliver the model, which the others then look at
+            parts.sort(key=lambda part: part is not self.driver)
+        return tuple(parts)
 
     def _private_names(self, architecture: Architecture) -> frozenset[str]:
         return frozenset(name for part in self.parts for name in part.private(architecture))

@@ -37,6 +37,8 @@ SINGLE_UPDATES = Need("to see each client's own message")  # implied
 SELECTION = Need("to choose who takes part")  # implied
 ROUTING = Need("to choose who gets which model")  # implied
 ENCODING = Need("to encode what is sent")  # implied
+ONE_REDUCTION = Need("to see all updates to a weight together")  # implied
+TRUE_UPDATES = Need("updates at the size that training gave them")  # its denial is implied
 ONE_MODEL = Need(
     "all clients to train the same model",
     "Give them one architecture.",

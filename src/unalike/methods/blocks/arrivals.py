@@ -65,5 +65,7 @@ class Arrivals:
         """Running statistics travel as values: a stale change could make a variance negative."""
         if BUFFERS.name not in reply.message:
             return reply
-        held = self._server.models[reply.group].weights.only(reply.message[BUFFERS.name])
+        # A group may be a slice of the one model, and have none of its own.
+        model = self._server.models.get(reply.group, self._server.model)
+        held = model.weights.only(reply.message[BUFFERS.name])
         return reply.having(buffers=reply.message[BUFFERS.name] + sign * held)

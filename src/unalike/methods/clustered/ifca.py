@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from unalike.core import needs
 from unalike.core.channels import Channel
@@ -22,9 +23,8 @@ class LowestLoss(Router):
     """Candidates after the first hold only the weights in which they may differ from it."""
 
     clusters: int
-    share_body: bool
     channels = (Channel("candidates", "every cluster's model", down=True),)
-    denies = (needs.ONE_MODEL,)
+    denies: ClassVar[tuple[needs.Need, ...]] = (needs.ONE_MODEL,)
 
     def start(self, server: Server) -> None:
         for k in range(1, self.clusters):
@@ -45,10 +45,19 @@ class LowestLoss(Router):
         client.group = str(best := losses.index(min(losses)))
         return models[best]
 
+    def _common(self, server: Server) -> tuple[str, ...]:
+        return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LowestLossHead(LowestLoss):
+    """The body moves by the mean over all clusters' clients."""
+
+    requires = (needs.HEAD, needs.WHOLE_MODEL)
+    denies = (needs.ONE_MODEL, needs.ONE_REDUCTION)
+
     def merge(self, server: Server, updates: dict[str, Sum]) -> dict[str, Params]:
-        own = {group: update.total for group, update in updates.items()}
-        if not self.share_body:
-            return own
+        own = super().merge(server, updates)
         everyone = sum(update.clients for update in updates.values())
         body = weighted_sum((u.total, u.clients / everyone) for u in updates.values())
         first = next(iter(own.values()))
@@ -56,7 +65,7 @@ class LowestLoss(Router):
         return {group: own.get(group, first.zeros()) | body for group in server.models}
 
     def _common(self, server: Server) -> tuple[str, ...]:
-        return server.model.architecture.body if self.share_body else ()
+        return server.model.architecture.body
 
 
 @method(family="clustering", paper="Ghosh et al., 2020", basis="code: jichan3751/ifca")
@@ -67,4 +76,4 @@ def ifca(clusters: Count = 2, share_body: bool = False) -> Method:
     and stays as it is if nobody picks it. With `share_body` only the heads differ. The outcome
     depends on the initial weights, so try a few seeds.
     """
-    return Method(LowestLoss(clusters=clusters, share_body=share_body), EqualWeights())
+    return Method((LowestLossHead if share_body else LowestLoss)(clusters=clusters), EqualWeights())

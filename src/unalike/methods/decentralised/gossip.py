@@ -30,6 +30,7 @@ class Gossip(PrivateModel, Driver):
     share: float
     mixes_models = False
     channels = (Channel("gossip", "a model and its age, for a neighbour", up="each", down=True),)
+    requires = (needs.WHOLE_MODEL,)
     denies = (needs.AGGREGATION, needs.ROUNDS, needs.SELECTION)
 
     def check(self, setup: Setup) -> Iterable[str]:

@@ -22,7 +22,14 @@ class EnsembleDistillation(Part):
     lr: float
     batch_size: int
     mixes_models = True
-    requires = (needs.PUBLIC_DATA, needs.CLASSES, needs.WHOLE_MODEL, needs.ROUTING, needs.ROUNDS)
+    requires = (
+        needs.PUBLIC_DATA,
+        needs.CLASSES,
+        needs.WHOLE_MODEL,
+        needs.TRUE_UPDATES,
+        needs.ROUTING,
+        needs.ROUNDS,
+    )
 
     def filter(self, replies: Replies, server: Server) -> Replies:
         """Note what each client's model says of the public rows, while the old model is at hand."""

@@ -29,7 +29,7 @@ class NestedWidths(Router):
     rates: tuple[float, ...]
     channels = (Channel("statistics", "BatchNorm's statistics, when scoring", up="sum"),)
     requires = (needs.HEAD,)
-    denies = (needs.ONE_MODEL,)
+    denies = (needs.ONE_MODEL, needs.ONE_REDUCTION)
 
     def check(self, setup: Setup) -> Iterable[str]:
         try:
