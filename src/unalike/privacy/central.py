@@ -70,7 +70,8 @@ class NoisyMean(Guarantee, Reducer):
             "not_covered": [
                 "evaluation scores",
                 "the profile of the split, row counts and the shared encoding",
-                "who took part or dropped out, as traffic and times show it",
+                "who took part or dropped out, as traffic, times and abandoned secure sums show it",
+                "the models and layers that clients keep to themselves",
                 "tuning",
                 "anyone who knows the seed, from which the noise is derived",
             ],

@@ -27,6 +27,9 @@ def dp_fedavg(
     Each of N clients takes part with chance q = cohort / N. The model moves by
     (Σ clipped updates + Gaussian noise of deviation noise · clip) / (qN), even in an empty round.
     With `cap`, a client of n rows counts for min(n / cap, 1), and N is the sum of these.
+
+    Under `secagg`, one client can decide whether a round reaches the threshold, and so whether the
+    others' updates count. The reported ε does not cover that.
     """
     if cap is None:
         return Method(NoisyMean(noise=noise, clip=clip, delta=delta))
