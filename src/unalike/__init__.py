@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from unalike.measures.profile import Profile, measure
     from unalike.study.conformance import check_method
     from unalike.study.federations import load, split
+    from unalike.study.prediction import predict
     from unalike.study.runs import Run, resume, run
 
 __version__ = "0.1.0"
@@ -29,6 +30,7 @@ __all__ = [
     "models",
     "optimizers",
     "parts",
+    "predict",
     "resume",
     "run",
     "skews",
@@ -48,6 +50,7 @@ _HOMES = {
     "check_method": "study.conformance",
     "load": "study.federations",
     "measure": "measures.profile",
+    "predict": "study.prediction",
     "resume": "study.runs",
     "run": "study.runs",
     "split": "study.federations",

@@ -109,10 +109,38 @@ def run(data: Data = None, out: Out = None, json: Json = False, **settings: Any)
 
 
 @app.command()
-@flags_of(Experiment, only=("rounds", "model", "method", "workers", "device"))
+@flags_of(Experiment, only=("rounds", "model", "method", "loss", "score", "workers", "device"))
 def resume(folder: Folder, json: Json = False, **settings: Any) -> None:
     """Finish a run that was stopped, or extend one to --rounds."""
     _train(lambda show: unalike.resume(folder, progress=show, **settings), json)
+
+
+@app.command()
+@flags_of(
+    Experiment, only=("model", "method", "columns", "encoding", "sheet", "decimal", "date_order")
+)
+def predict(
+    folder: Folder,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="New rows, pictures or recordings.")],
+    client: Annotated[str | None, typer.Option(help="Use this client's own model.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new CSV file.")] = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Score new data with a run's model, and print it as CSV with the predictions."""
+    from unalike.cli import output
+    from unalike.study import export
+
+    if out is not None and out.exists():
+        raise InputError(f"{out} already exists. Choose another --out.")
+    with redirect_stdout(sys.stderr):
+        frame = unalike.predict(folder, file, client=client, **settings)
+    if out is not None:
+        export.write_predictions(frame, out)
+    if json:
+        output.document({"rows": export.as_records(frame)})
+    else:
+        output.say(f"Written to {out}" if out else export.as_csv(frame).rstrip("\n"))
 
 
 @app.command()

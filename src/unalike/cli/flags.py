@@ -3,17 +3,20 @@
 import inspect
 import typing
 from collections.abc import Callable, Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from unalike.study.settings import Settings
+from unalike.core.settings import Settings
 
 Command = Callable[..., None]
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else.")]
 Data = Annotated[
-    list[str] | None, typer.Argument(metavar="DATA...", help="A named set, or a folder.")
+    list[str] | None,
+    typer.Argument(
+        metavar="DATA...", help="A named set, a file, a folder, or a file for each client."
+    ),
 ]
 
 _METAVARS = {int: "N", float: "X"}
@@ -59,6 +62,8 @@ def _kinds(hint: Any) -> list[Any]:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
         return _kinds(arguments[0])
+    if origin is Literal:
+        return [str]
     if origin is list or origin is None:
         return [origin or hint]
     return [kind for argument in arguments for kind in _kinds(argument)]

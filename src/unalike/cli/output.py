@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from unalike.core.units import amount, duration, score
+from unalike.core.units import amount, duration, epsilon, score
 from unalike.study.files import as_json
 
 # Where there is no terminal to draw a bar on, the seconds between two lines of progress.
@@ -64,6 +64,8 @@ def progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
 
 
 def profile(profile: Mapping[str, Any], notes: Sequence[str] = ()) -> None:
+    for note in notes:
+        say(note)
     sizes, label = sorted(profile["sizes"]), profile["label"]
     say(f"{profile['clients']:,} clients, {profile['rows']:,} rows, {profile['classes']} classes")
     distances = f"Hellinger {label['hellinger']:.3f}, Jensen-Shannon {label['jensen_shannon']:.3f}"
@@ -73,8 +75,6 @@ def profile(profile: Mapping[str, Any], notes: Sequence[str] = ()) -> None:
         ("quantity", f"{profile['quantity']['level']:.3f}", spread),
     ]
     table(("axis", "level", ""), rows)
-    for note in notes:
-        say(note)
 
 
 def summary(summary: Mapping[str, Any], folder: Path | None) -> None:
@@ -92,7 +92,7 @@ def summary(summary: Mapping[str, Any], folder: Path | None) -> None:
         traffic = f"{amount(summary['bytes_up'])} up, {amount(summary['bytes_down'])} down"
         say(f"  traffic       {traffic}; simulated time {duration(summary['simulated_seconds'])}")
     for promise in summary["privacy"]:
-        spent = f"ε = {score(promise['epsilon'], 'epsilon')} at δ = {promise['delta']}"
+        spent = f"ε = {epsilon(promise['epsilon'])} at δ = {promise['delta']}"
         say(f"  privacy       {spent}, for one {promise['unit']}")
     if folder is not None:
         say(f"  report        {folder / 'report.html'}")

@@ -1,53 +1,100 @@
 """Rows of data, as training sees them: stored once, and gathered a batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-TaskKind = Literal["classification", "regression"]
+TaskKind = Literal[
+    "classification", "regression", "multi-label", "segmentation", "next-token", "several"
+]
+InputKind = Literal["array", "table", "image", "tokens", "series", "audio"]
+
+
+class Target(NamedTuple):
+    """One thing to predict: among `classes` classes, or with none a number.
+
+    A model predicts a number as (value − mean) / scale.
+    """
+
+    name: str
+    classes: int = 0
+    mean: float = 0.0
+    scale: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schema:
-    """What a model must fit: the shape of one input, the task and the number of outputs."""
+    """What a model must fit.
+
+    Attributes:
+        shape: That of one input: steps × values for a series, bands × frames for audio.
+        vocabulary: How many tokens there are, if inputs can be taken as such. Token 0 is padding.
+        views: The name and shape of each modality, where inputs hold several, flat and end to end.
+        targets: The targets, where they have names.
+    """
 
     shape: tuple[int, ...]
     task: TaskKind
     outputs: int
+    inputs: InputKind = "array"
+    vocabulary: int = 0
+    views: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    targets: tuple[Target, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Inputs and targets in their stored form.
+    """Inputs and targets in their stored form. Batches are on the device of `y`.
 
     Attributes:
         scale: With `shift`, what turns stored inputs into a model's: x · scale + shift. Images
             thus stay bytes until they are batched. None leaves inputs as they are.
+        expand: What else turns a batch of stored inputs into a model's.
+        spans: For windows, the rows of `x` at which each starts, and their length.
+        mapped: Whether `x` is a file mapped into memory, which never moves to a device whole.
     """
 
     x: Tensor
     y: Tensor
     scale: float | None = None
     shift: float = 0.0
+    expand: Callable[[Tensor], Tensor] | None = None
+    spans: tuple[Tensor, int] | None = None
+    mapped: bool = False
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(self.y)
 
     def take(self, index: Tensor) -> tuple[Tensor, Tensor]:
         """The inputs and targets of the rows `index`, a vector on this source's device."""
-        x = self.x.index_select(0, index)
+        if self.spans is None:
+            return self._inputs(index), self.labels(index)
+        starts, length = self.spans
+        rows = starts[index, None] + torch.arange(length, device=index.device)
+        return self._inputs(rows.flatten()).unflatten(0, rows.shape), self.labels(index)
+
+    def labels(self, index: Tensor) -> Tensor:
+        return self.y.index_select(0, index)
+
+    def to(self, device: torch.device) -> "Source":
+        spans = self.spans and (self.spans[0].to(device), self.spans[1])
+        x = self.x if self.mapped else self.x.to(device)
+        return replace(self, x=x, y=self.y.to(device), spans=spans)
+
+    def _inputs(self, index: Tensor) -> Tensor:
+        if self.mapped:
+            x = self.x.index_select(0, index.cpu()).to(index.device)
+        else:
+            x = self.x.index_select(0, index)
         if self.scale is not None:
             x = x.float().mul_(self.scale)
             if self.shift:
                 x.add_(self.shift)
-        return x, self.y.index_select(0, index)
-
-    def to(self, device: torch.device) -> "Source":
-        return replace(self, x=self.x.to(device), y=self.y.to(device))
+        return x if self.expand is None else self.expand(x)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +134,8 @@ class Rows:
 
     @property
     def y(self) -> Tensor:
-        return self.source.y.index_select(0, self._index)
+        return self.source.labels(self._index)
 
     @property
     def _index(self) -> Tensor:
-        return torch.as_tensor(self.index, device=self.source.x.device)
+        return torch.as_tensor(self.index, device=self.source.y.device)

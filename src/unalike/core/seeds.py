@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+GOLDEN = 0x9E3779B97F4A7C15
 _GLOBAL_GENERATOR = threading.RLock()
 
 
@@ -22,17 +23,26 @@ def generator(*key: int | str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(derive(*key)))
 
 
-def shuffled(seeds: Sequence[int], counts: np.ndarray, turn: int) -> np.ndarray:
-    """The positions of some lists laid end to end, each list's in an order from its own seed.
+def hashed(seeds: Sequence[int], counts: np.ndarray, turn: int) -> np.ndarray:
+    """64 random bits for each item of some lists laid end to end, from each list's own seed.
 
-    Each position gets a SplitMix64 number to be sorted by, so many short lists cost one sort.
+    This is SplitMix64, with which many short lists cost no more than one long one.
     """
     owners = np.repeat(np.arange(len(counts)), counts)
     places = np.arange(len(owners)) - (np.cumsum(counts) - counts * (turn + 1))[owners]
-    z = np.array(seeds, np.uint64)[owners] + places.astype(np.uint64) * 0x9E3779B97F4A7C15
+    return mixed(np.array(seeds, np.uint64)[owners] + places.astype(np.uint64) * GOLDEN)
+
+
+def mixed(z: np.ndarray) -> np.ndarray:
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB
-    return np.argsort(owners.astype(np.uint64) << 44 | z >> 20, kind="stable")
+    return np.asarray(z ^ (z >> 31))
+
+
+def shuffled(seeds: Sequence[int], counts: np.ndarray, turn: int) -> np.ndarray:
+    """The positions of those items, each list's in a random order."""
+    owners = np.repeat(np.arange(len(counts), dtype=np.uint64), counts)
+    return np.argsort(owners << 44 | hashed(seeds, counts, turn) >> 20, kind="stable")
 
 
 def generator_state() -> list[bytes]:

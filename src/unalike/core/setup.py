@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,9 +12,16 @@ from unalike.core.model import Model
 from unalike.core.optimizers import Optimizer, Schedule
 from unalike.core.rows import Rows, Schema
 
+Augment = Callable[[Tensor, Tensor, np.ndarray], tuple[Tensor, Tensor]]
+"""Varies a batch's inputs and targets, given 20 random bits for each row."""
+
 
 class Task(Protocol):
     """What is being learned: its loss and its scores."""
+
+    @property
+    def separable(self) -> bool:
+        """Whether `slope` is a formula in which no row affects another."""
 
     @property
     def main_score(self) -> str:
@@ -68,6 +76,7 @@ class Setup:
     fresh: Callable[[int], Model]
     public: Rows | None
     device: torch.device
+    augment: Augment | None = None
 
     @property
     def model(self) -> Model:

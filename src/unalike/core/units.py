@@ -23,3 +23,8 @@ def score(value: float | None, name: str) -> str:
     if value is None:
         return "n/a"
     return f"{value:.1%}" if name in _PERCENTAGES else f"{value:.4g}"
+
+
+def epsilon(value: float | None) -> str:
+    """A privacy loss, which JSON gives as null where there is no bound."""
+    return "∞" if value is None else f"{value:.4g}"

@@ -2,120 +2,208 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from unalike.core.errors import InputError
-from unalike.core.rows import Schema, Source, TaskKind
+from unalike.core.rows import InputKind, Schema, Source, TaskKind
+from unalike.data.groups import Groups
+from unalike.data.targets import Levels, read_targets
 
-MAX_CLASSES = 100_000
-TARGET_BINS = 10
+
+class Natural(NamedTuple):
+    """The clients that the data itself names: their ids, and each training and test row's own."""
+
+    ids: list[str]
+    owners: np.ndarray
+    test_owners: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, names: Any, test_names: Any = None) -> "Natural":
+        """From each row's client. If a test row's has no training row, test rows go by class."""
+        ids, owners = np.unique(np.asarray(names), return_inverse=True)
+        known = test_names is not None and np.isin(test_names, ids).all()
+        test_owners = np.searchsorted(ids, test_names) if known else None
+        return cls([str(name) for name in ids], owners, test_owners)
+
+
+class Encoded(NamedTuple):
+    """Data as a model takes it.
+
+    Attributes:
+        recipe: What turns new data into such inputs, as plain values.
+    """
+
+    train: Source
+    test: Source | None
+    schema: Schema
+    recipe: Mapping[str, Any]
 
 
 class Dataset:
     """Inputs and targets, used as given.
 
     Floating-point targets make a regression task. Whole numbers from 0 are class indices. Any
-    other labels are numbered in sorted order, which `classes` lists.
+    other labels are numbered in sorted order, which `classes` lists. Whole numbers in a matrix are
+    several labels, or with the shape of `x` the next tokens; in three dimensions, label masks.
 
     Args:
-        x: An array or tensor with a row for each example.
-        y: One target for each row.
+        x: An array or tensor with a row for each example, or a dict of them, one for each modality.
+        y: The targets of each row.
         test: An official test split, as `(x, y)`.
+        task: The task, where the targets alone would suggest another.
+        clients: Each row's client, where there are natural ones.
+
+    Attributes:
+        notes: What reading the data found, decided or left out.
     """
 
-    def __init__(self, x: Any, y: Any, *, test: tuple[Any, Any] | None = None) -> None:
+    inputs: InputKind = "array"
+    views: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    natural: Natural | None = None
+    # For each training row: the group that it must stay with, and its time.
+    groups: np.ndarray | None = None
+    times: np.ndarray | None = None
+    # How many of a group's rows on either side share inputs with a row; `times` then numbers them.
+    overlap = 0
+    notes: tuple[str, ...] = ()
+    # The settings that load it again, empty for arrays; and how files were turned into inputs.
+    origin: Mapping[str, Any] = {}
+    reader: Mapping[str, Any] = {"kind": "arrays"}
+    file_checksums: Sequence[str] = ()
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        test: tuple[Any, Any] | None = None,
+        task: str | None = None,
+        clients: Any = None,
+    ) -> None:
         if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
             raise InputError("test must be a pair, (x, y).")
-        pairs = [(_inputs(x), _array(y))]
-        if test is not None:
-            pairs.append((_inputs(test[0]), _array(test[1])))
+        given = [(x, y), *([] if test is None else [test])]
+        if isinstance(x, Mapping):
+            self.views = tuple((str(name), tuple(_inputs(v).shape[1:])) for name, v in x.items())
+            given = [(joined(views, list(x)), targets) for views, targets in given]
+        pairs = [(_inputs(inputs), _array(targets)) for inputs, targets in given]
         for (inputs, targets), name in zip(pairs, ("", "test "), strict=False):
             _check(inputs, targets, name, like=pairs[0])
-        task, classes, targets_by_split = _targets([targets for _, targets in pairs])
+        read = read_targets([t for _, t in pairs], tuple(pairs[0][0].shape[1:]), task)
         sources = [
-            Source(inputs, t) for (inputs, _), t in zip(pairs, targets_by_split, strict=True)
+            Source(inputs, targets, mapped=isinstance(raw, np.memmap))
+            for (inputs, _), targets, (raw, _) in zip(pairs, read.splits, given, strict=True)
         ]
         self.train: Source = sources[0]
         self.test: Source | None = sources[1] if test is not None else None
-        self.task: TaskKind = task
-        self.classes: list[str] = classes
-        # The settings that load it again; empty for arrays.
-        self.origin: Mapping[str, Any] = {}
+        self.task: TaskKind = read.task
+        self.classes: list[str] = read.classes
+        if clients is not None:
+            if _array(clients).shape != (len(self),):
+                raise InputError(f"clients must name one for each of the {len(self):,} rows.")
+            self.natural = Natural.of(_array(clients))
 
     def __len__(self) -> int:
         return len(self.train)
 
     def __repr__(self) -> str:
-        what = f"{len(self.classes)} classes" if self.classes else self.task
+        what = f"{len(self.classes)} classes" if self.task == "classification" else self.task
         return f"Dataset({len(self):,} rows of shape {self.schema.shape}, {what})"
 
-    @property
+    @functools.cached_property
     def schema(self) -> Schema:
+        x = self.train.x
+        tokens = x.ndim == 2 and x.dtype in (torch.int32, torch.int64) and bool(x.min() >= 0)
+        splits = [source.x for source in (self.train, self.test) if source is not None]
+        vocabulary = max(int(each.max()) + 1 for each in splits) if tokens else 0
         outputs = len(self.classes) or self.train.y[0].numel()
-        return Schema(shape=tuple(self.train.x.shape[1:]), task=self.task, outputs=outputs)
+        return Schema(
+            shape=tuple(x.shape[1:]),
+            task=self.task,
+            outputs=outputs,
+            inputs=self.inputs,
+            vocabulary=max(vocabulary, outputs) if self.task == "next-token" else vocabulary,
+            views=self.views,
+        )
+
+    def encoded(self, training: Groups) -> Encoded:
+        """The data as a model takes it, where each client trains on these rows."""
+        scaling = {"scale": self.train.scale, "shift": self.train.shift}
+        return Encoded(self.train, self.test, self.schema, {**self.reader, **scaling})
+
+    def encoded_like(self, other: Encoded) -> Source:
+        """The training rows, encoded as `other` is."""
+        if self.schema.shape != other.schema.shape:
+            raise InputError(
+                f"The public data has rows of shape {self.schema.shape}, "
+                f"but the clients' have {other.schema.shape}."
+            )
+        return self.train
+
+    def column(self, name: str) -> tuple[np.ndarray, list[str] | None]:
+        """A table's column for each training row: numbers, or codes and their names."""
+        raise InputError(f"Only a table has columns, such as {name!r}.")
 
     @functools.cached_property
     def checksum(self) -> str:
-        digest = hashlib.sha256()
-        for source in (self.train, self.test):
-            for tensor in (source.x, source.y) if source is not None else ():
-                digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-                digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+        digest = hashlib.sha256("".join(self.file_checksums).encode())
+        for tensor in self._content():
+            digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+            for rows in tensor.split(max(2**24 // max(tensor[:1].numel(), 1), 1)):
+                digest.update(rows.reshape(-1).contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     @functools.cached_property
     def strata(self) -> np.ndarray:
         """What label skews and measures take as each training row's class.
 
-        Continuous targets are cut into quantile bins. Strata are numbered in order of first
-        appearance, so that nothing depends on what the labels are called.
+        Strata are numbered in order of first appearance, so that nothing depends on what the labels
+        are called.
         """
-        return self.strata_of(self.train)
+        return self.strata_of(self.train.y)
 
-    @functools.cached_property
+    @property
     def strata_names(self) -> list[str]:
-        levels = self._first_seen
-        if self.classes:
-            return [self.classes[level] for level in levels]
-        edges = [-np.inf, *self._edges, np.inf]
-        return [f"{edges[level]:.3g} to {edges[level + 1]:.3g}" for level in levels]
+        return [self._levels.names[level] for level in self._first_seen]
 
     @property
     def strata_order(self) -> np.ndarray:
         """The strata in their natural order: by class index, or by rising target."""
         return np.argsort(self._first_seen)
 
-    def strata_of(self, source: Source) -> np.ndarray:
-        """Each row's stratum; -1 for a class that no training row has."""
-        lookup = np.full(len(self.classes) or TARGET_BINS, -1)
+    def strata_of(self, y: Tensor) -> np.ndarray:
+        """The stratum of each of these targets; -1 for a class that no training row has."""
+        lookup = np.full(len(self._levels.names), -1)
         lookup[self._first_seen] = np.arange(len(self._first_seen))
-        return np.asarray(lookup[self._levels(source)])
+        return np.asarray(lookup[self._levels.of(y)])
+
+    def _content(self) -> list[Tensor]:
+        return [t for s in (self.train, self.test) if s is not None for t in (s.x, s.y)]
+
+    @functools.cached_property
+    def _levels(self) -> Levels:
+        return Levels(self.task, self.classes, self.train.y)
 
     @functools.cached_property
     def _first_seen(self) -> np.ndarray:
-        levels, first = np.unique(self._levels(self.train), return_index=True)
+        levels, first = np.unique(self._levels.of(self.train.y), return_index=True)
         return np.asarray(levels[np.argsort(first)])
 
-    @functools.cached_property
-    def _edges(self) -> np.ndarray:
-        quantiles = np.linspace(0, 1, TARGET_BINS + 1)[1:-1]
-        return np.unique(
-            np.quantile(np.nan_to_num(_mean_target(self.train), posinf=0, neginf=0), quantiles)
-        )
 
-    def _levels(self, source: Source) -> np.ndarray:
-        if self.classes:
-            return source.y.numpy()
-        return np.searchsorted(self._edges, _mean_target(source))
-
-
-def _mean_target(source: Source) -> np.ndarray:
-    return source.y.reshape(len(source), -1).double().mean(1).numpy()
+def joined(views: Any, names: Sequence[Any]) -> Tensor:
+    """The modalities of these names, flat and end to end."""
+    if not names or not isinstance(views, Mapping) or set(views) != set(names):
+        raise InputError(f"Every split needs the same modalities: {', '.join(map(str, names))}.")
+    flat = [_inputs(views[name]).flatten(1).float() for name in names]
+    if len({len(view) for view in flat}) > 1:
+        raise InputError(f"The modalities have unlike numbers of rows: {[len(v) for v in flat]}.")
+    return torch.cat(flat, 1)
 
 
 def _array(values: Any) -> np.ndarray:
@@ -132,7 +220,11 @@ def _inputs(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         x = values.detach().cpu()
     elif (array := _array(values)).dtype.kind in "biuf":
-        x = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        # A mapped file must not be copied. It is never written to, so it may be read-only.
+        order: Any = [] if isinstance(values, np.memmap) else ["C"]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            x = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), order))
     else:
         raise InputError(f"x must hold numbers, not {array.dtype}.")
     return x.unsqueeze(1) if x.ndim == 1 else x
@@ -148,24 +240,3 @@ def _check(x: Tensor, y: np.ndarray, name: str, *, like: tuple[Tensor, np.ndarra
             f"Test rows have shapes {tuple(x.shape[1:])} and {y.shape[1:]}, but training rows "
             f"{tuple(like[0].shape[1:])} and {like[1].shape[1:]}."
         )
-
-
-def _targets(splits: list[np.ndarray]) -> tuple[TaskKind, list[str], list[Tensor]]:
-    if splits[0].dtype.kind == "f":
-        return "regression", [], [torch.tensor(y.astype(splits[0].dtype)) for y in splits]
-    if splits[0][0:1].size != 1:
-        raise InputError("y must have one class for each row, or floating-point targets.")
-    labels = np.concatenate([y.reshape(-1) for y in splits])
-    if labels.dtype.kind in "iu" and labels.min() >= 0 and labels.max() < MAX_CLASSES:
-        classes, codes = np.arange(max(int(labels.max()) + 1, 2)), labels
-    else:
-        if missing := [
-            k for k, label in enumerate(labels.tolist()) if label is None or label != label
-        ]:
-            raise InputError(f"Row {missing[0]} has no label.")
-        text = labels.dtype.kind == "O"
-        classes, codes = np.unique(labels.astype(str) if text else labels, return_inverse=True)
-    if len(classes) > MAX_CLASSES:
-        raise InputError(f"There are {len(classes):,} classes; the limit is {MAX_CLASSES:,}.")
-    pieces = torch.from_numpy(codes.astype(np.int64)).split([len(y) for y in splits])
-    return "classification", [str(name) for name in classes], list(pieces)

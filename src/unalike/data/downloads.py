@@ -9,14 +9,18 @@ from unalike.core.errors import InputError
 
 
 class Remote(NamedTuple):
-    """A file's address, and its checksum as `algorithm:hex`."""
+    """A file's address, its checksum, and the name to keep it under if not its own.
+
+    A checksum is SHA-256 or `algorithm:hex`. With none, the reader checks the content.
+    """
 
     url: str
-    checksum: str
+    checksum: str | None
+    saved_as: str = ""
 
     @property
     def name(self) -> str:
-        return self.url.rsplit("/", 1)[1]
+        return self.saved_as or self.url.rsplit("/", 1)[1]
 
 
 def cache() -> Path:
@@ -30,8 +34,9 @@ def locate(dataset: str, remote: Remote, *, also: Path | None = None) -> Path:
     root = os.environ.get("UNALIKE_DATA")
     folders = [Path(root) / dataset if root else None, cache() / dataset, also]
     for folder in folders:
-        if folder is not None and (folder / remote.name).is_file():
-            return folder / remote.name
+        for name in (remote.name, f"{remote.name}.gz"):
+            if folder is not None and (folder / name).is_file():
+                return folder / name
     return _download(dataset, remote)
 
 
@@ -53,7 +58,7 @@ def _download(dataset: str, remote: Remote) -> Path:
     except OSError as error:
         raise InputError(
             f"Cannot download {remote.url} ({type(error).__name__}). "
-            f"Put that file in {folder} or in $UNALIKE_DATA/{dataset}."
+            f"Put that file in {folder} or in $UNALIKE_DATA/{dataset}, as {remote.name}."
         ) from error
 
 

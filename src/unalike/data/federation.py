@@ -13,7 +13,7 @@ import torch
 from unalike.core.errors import InputError
 from unalike.core.rows import Rows, Source
 from unalike.core.seeds import generator
-from unalike.data.dataset import Dataset
+from unalike.data.dataset import Dataset, Encoded, Natural
 from unalike.data.groups import Groups
 from unalike.data.holdout import deal_like, hold_out
 
@@ -28,7 +28,8 @@ class Federation:
         test: Its test rows: of the official split if there is one, else among `members`.
         recipe: The settings that make it again; empty if it came from arrays or indices.
         folder: The federation folder that it was read from, if any.
-        notes: What the split had to repair.
+        names: The clients' names, if they are natural ones.
+        notes: What reading the data found, and what the split had to repair.
     """
 
     dataset: Dataset
@@ -39,6 +40,7 @@ class Federation:
     public: Rows | None = None
     recipe: Mapping[str, Any] = field(default_factory=dict)
     folder: Path | None = None
+    names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
@@ -64,10 +66,27 @@ class Federation:
         """Clients with these rows, and with test rows dealt to them or held out."""
         draw = generator(seed, "test rows")
         if data.test is None:
-            train, test = hold_out(members, data.strata, test_fraction, draw)
+            train, test = hold_out(members, data, test_fraction, draw)
         else:
-            train, test = members, deal_like(members, data.strata, data.strata_of(data.test), draw)
-        return cls(dataset=data, members=members, train=train, test=test)
+            train, test = (
+                members,
+                deal_like(members, data.strata, data.strata_of(data.test.y), draw),
+            )
+        return cls(dataset=data, members=members, train=train, test=test, notes=data.notes)
+
+    @classmethod
+    def natural(
+        cls, data: Dataset, natural: Natural, *, test_fraction: float, seed: int
+    ) -> "Federation":
+        """The clients that the data itself names."""
+        ids, owners, test_owners = natural
+        members = Groups.of(np.arange(len(data)), owners, len(ids))
+        made = replace(
+            cls.of(data, members, test_fraction=test_fraction, seed=seed), names=tuple(ids)
+        )
+        if test_owners is None:
+            return made
+        return replace(made, test=Groups.of(np.arange(len(test_owners)), test_owners, len(ids)))
 
     def __len__(self) -> int:
         return len(self.members)
@@ -78,7 +97,7 @@ class Federation:
     @property
     def ids(self) -> list[str]:
         """The clients' names."""
-        return [str(client) for client in range(len(self))]
+        return list(self.names) or [str(client) for client in range(len(self))]
 
     def indices(self, client: int) -> np.ndarray:
         """The numbers of the rows that a client trains on."""
@@ -98,10 +117,15 @@ class Federation:
         return Rows(self.sources[0], np.sort(self.train.rows))
 
     @functools.cached_property
+    def encoded(self) -> Encoded:
+        """The data as a model takes it, under an encoding fitted on the training rows."""
+        return self.dataset.encoded(self.train)
+
+    @functools.cached_property
     def sources(self) -> tuple[Source, Source]:
         """Where training rows and test rows are stored, on the federation's device."""
-        train = self.dataset.train.to(self.device)
-        return train, train if self.dataset.test is None else self.dataset.test.to(self.device)
+        train, test = self.encoded.train.to(self.device), self.encoded.test
+        return train, train if test is None else test.to(self.device)
 
     @functools.cached_property
     def checksum(self) -> str:
@@ -124,22 +148,18 @@ class Federation:
         device: torch.device,
     ) -> "Federation":
         """The federation on `device`, with validation and public rows taken from training rows."""
-        train, strata = self.train, self.dataset.strata
+        train, data = self.train, self.dataset
         given, held = None, None
         if isinstance(public, float) and public:
-            train, given = hold_out(train, strata, public, generator(seed, "public rows"))
+            train, given = hold_out(train, data, public, generator(seed, "public rows"))
             if not len(given.rows):
                 raise InputError(f"A public share of {public} leaves no public row. Raise it.")
         if validation:
-            train, held = hold_out(train, strata, validation, generator(seed, "validation rows"))
+            train, held = hold_out(train, data, validation, generator(seed, "validation rows"))
         made = replace(self, train=train, validation=held, device=device)
         if isinstance(public, Dataset):
-            if public.schema.shape != self.dataset.schema.shape:
-                raise InputError(
-                    f"The public data has rows of shape {public.schema.shape}, "
-                    f"but the clients' have {self.dataset.schema.shape}."
-                )
-            rows: Rows | None = Rows(public.train.to(device), np.arange(len(public)))
+            source = public.encoded_like(made.encoded).to(device)
+            rows: Rows | None = Rows(source, np.arange(len(source)))
         else:
             rows = None if given is None else Rows(made.sources[0], np.sort(given.rows))
         object.__setattr__(made, "public", rows)

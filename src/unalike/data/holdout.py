@@ -2,17 +2,74 @@
 
 import numpy as np
 
+from unalike.core.errors import InputError
+from unalike.data.dataset import Dataset
 from unalike.data.groups import Groups
 
 
 def hold_out(
-    groups: Groups, strata: np.ndarray, fraction: float, draw: np.random.Generator
+    groups: Groups, data: Dataset, fraction: float, draw: np.random.Generator
 ) -> tuple[Groups, Groups]:
-    """Each client's rows as (kept, held out), stratified, with at least one kept.
+    """Each client's rows as (kept, held out), with at least one kept."""
+    rows, owners = groups.rows, groups.owners
+    unused = np.zeros(len(rows), bool)
+    if not fraction:
+        return groups, Groups.empty(len(groups))
+    if data.overlap and data.groups is not None and data.times is not None:
+        # Windows of one series overlap, whoever holds them. Those next to the test rows go unused.
+        series, times = data.groups[rows], data.times[rows]
+        held = _last(series, times, np.ones(len(rows)), fraction)
+        first = np.full(series.max() + 1, np.inf)
+        np.minimum.at(first, series[held], times[held])
+        unused = ~held & (times >= first[series] - data.overlap)
+    elif data.groups is not None:
+        held = _whole_groups(groups, data.groups[rows], data.times, fraction, draw)
+    elif data.times is not None:
+        held = _last(owners, data.times[rows], np.ones(len(rows)), fraction)
+    else:
+        held = _stratified(groups, data.strata, fraction, draw)
+    if not (kept := groups.where(~held & ~unused)).sizes.all():
+        raise InputError(
+            f"Holding out the latest windows leaves client {kept.sizes.argmin()} none to train on. "
+            "Use a shorter --window or fewer clients."
+        )
+    return kept, groups.where(held)
 
-    Rows are lined up by class and every so-manieth is taken, so each class gives its share to
-    within one row.
-    """
+
+def _last(owners: np.ndarray, order: np.ndarray, sizes: np.ndarray, fraction: float) -> np.ndarray:
+    """Which items lie mostly in the last `fraction` of their owner's; never an owner's first."""
+    lined = np.lexsort((order, owners))
+    totals = np.bincount(owners, sizes)
+    before = np.cumsum(sizes[lined]) - sizes[lined] - (np.cumsum(totals) - totals)[owners[lined]]
+    held = np.zeros(len(owners), bool)
+    held[lined] = (before > 0) & (
+        before + sizes[lined] / 2 > (1 - fraction) * totals[owners[lined]]
+    )
+    return held
+
+
+def _whole_groups(
+    clients: Groups,
+    groups: np.ndarray,
+    times: np.ndarray | None,
+    fraction: float,
+    draw: np.random.Generator,
+) -> np.ndarray:
+    """A group is held out at every client or at none: the latest, if there are times."""
+    _, first, member, sizes = np.unique(groups, True, True, True)
+    order = draw.random(len(sizes))
+    if times is not None:
+        order = np.bincount(member, times[clients.rows]) / sizes
+    held = _last(clients.owners[first], order, sizes, fraction)
+    starved = np.bincount(clients.owners, ~held[member], len(clients)) == 0
+    held[member[clients.starts[:-1][starved]]] = False
+    return np.asarray(held[member])
+
+
+def _stratified(
+    groups: Groups, strata: np.ndarray, fraction: float, draw: np.random.Generator
+) -> np.ndarray:
+    """Every so-manieth of rows lined up by class, so each class gives its share to within one."""
     sizes, owners = groups.sizes, groups.owners
     # Rounding at random keeps the overall share right even if clients have two rows each.
     exact = sizes * fraction
@@ -23,7 +80,7 @@ def hold_out(
     offset = draw.integers(np.maximum(sizes, 1))[owners]
     held = np.zeros(len(owners), bool)
     held[order] = (place * wanted[owners] + offset) % sizes[owners] < wanted[owners]
-    return groups.where(~held), groups.where(held)
+    return held
 
 
 def deal_like(

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from unalike.core.rows import Rows
-from unalike.core.seeds import derive, shuffled
+from unalike.core.seeds import derive, hashed, shuffled
+from unalike.core.setup import Augment
 from unalike.engine.job import Job
 
 
@@ -48,7 +49,9 @@ def batch_order(key: Sequence[int | str], rows: int, epoch: int = 0) -> np.ndarr
 class Batches:
     """The steps of some jobs. Those sorted by falling size make the fewest and widest."""
 
-    def __init__(self, jobs: Sequence[Job], padding: Padding) -> None:
+    def __init__(self, jobs: Sequence[Job], padding: Padding, augment: Augment | None) -> None:
+        # Columns describe the rows as they are.
+        self._augment = None if jobs[0].phase.columns else augment
         self._jobs = jobs
         self._padding = padding
         self._size = jobs[0].batch_size
@@ -78,7 +81,8 @@ class Batches:
                 order = shuffled(seeds, self._counts, epoch)
             else:
                 order = np.arange(len(self._rows))
-            yield from self._epoch(order, steps)
+            bits = None if self._augment is None else hashed(seeds, self._counts, epoch)
+            yield from self._epoch(order, steps, bits)
             left, epoch = left - steps, epoch + 1
 
     @property
@@ -86,7 +90,9 @@ class Batches:
         """About how many rows each client takes in all."""
         return np.asarray(self.steps * np.minimum(self._counts, self._size))
 
-    def _epoch(self, order: np.ndarray, steps: np.ndarray) -> Iterator[Batch]:
+    def _epoch(
+        self, order: np.ndarray, steps: np.ndarray, bits: np.ndarray | None
+    ) -> Iterator[Batch]:
         """`order` holds positions among all clients' rows, with each client's own together."""
         step = np.arange(steps.max())[:, None]
         sizes = np.where(step == self._per_epoch - 1, self._counts - step * self._size, self._size)
@@ -97,7 +103,7 @@ class Batches:
         within = (step[..., None] * self._size + place) % np.maximum(self._counts, 1)[:, None]
         positions = order.take(starts + within, mode="clip")
         source = self._rows.source
-        device = source.x.device
+        device = source.y.device
         index = torch.as_tensor(self._rows.index.take(positions, mode="clip"), device=device)
         at = torch.as_tensor(positions, device=device) if self._columns else index
         real = place < sizes[..., None]
@@ -110,6 +116,9 @@ class Batches:
                 if span:
                     cut = (s, live, slice(span))
                     x, y = source.take(index[cut].reshape(-1))
+                    if self._augment is not None and bits is not None:
+                        # The high bits set the order, so only the low ones are still random.
+                        x, y = self._augment(x, y, bits[positions[cut].reshape(-1)] % 2**20)
                     shape = (live.stop - live.start, span)
                     columns = {name: column[at[cut]] for name, column in self._columns.items()}
                     x, y = x.unflatten(0, shape), y.unflatten(0, shape)

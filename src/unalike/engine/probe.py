@@ -67,7 +67,7 @@ def probe(job: Job, setup: Setup) -> Verdict:
             except Exception as error:  # whatever vmap or a rule cannot do
                 return Verdict(_explain(error), draws=masks.wanted)
             if _agree(found, expected, start):
-                for shortcut in _shortcuts(job, factorable):
+                for shortcut in _shortcuts(job, factorable, setup):
                     tried = how._replace(**shortcut)
                     how = (
                         tried if _agree(_train(job, lr, setup, tried)[0], expected, start) else how
@@ -76,17 +76,19 @@ def probe(job: Job, setup: Setup) -> Verdict:
                     padding = Padding.TO_OWN_FIRST
                 factorable = factorable if how.factorable else {}
                 return Verdict(None, padding, masks.wanted, True, factorable, how.layers)
-    return Verdict("stacking would change its result", draws=masks.wanted, settled=compared)
+    # A few rows repeated can make a batch with no variance, in which only rounding is compared.
+    settled = compared and (len(job.data) >= _BATCH or not normalises)
+    return Verdict("stacking would change its result", draws=masks.wanted, settled=settled)
 
 
-def _shortcuts(job: Job, factorable: Collection[str]) -> Iterator[dict[str, Any]]:
+def _shortcuts(job: Job, factorable: Collection[str], setup: Setup) -> Iterator[dict[str, Any]]:
     """Changes to an `Execution` that save work, if they leave the result as it is."""
     if factorable:
         # Layers that are said to take no rows are factored whatever their size.
         yield {"factorable": dict.fromkeys(factorable, 0.0)}
     shape = job.models[""].architecture
     plain = len(job.models) == 1 and not job.parts and job.trainable == shape.parameters
-    if plain and (layers := dense.layers_of(shape)):
+    if plain and setup.task.separable and (layers := dense.layers_of(shape)):
         yield {"layers": layers}
 
 

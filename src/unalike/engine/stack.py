@@ -47,7 +47,7 @@ def fit(jobs: Sequence[Job], setup: Setup, replicas: Replicas, how: Execution) -
     lead = jobs[0]
     shape = lead.models[""].architecture
     shaping = Shaping(jobs, setup, replicas, how.masks)
-    batches = Batches(jobs, how.padding)
+    batches = Batches(jobs, how.padding, setup.augment)
     direct = lead.optimizer.is_plain and not (shaping.estimator or shaping.transforms)
     stack = Weights(jobs, how.factorable if direct and how.stacked else {}, batches.rows)
     shaping.factored = stack.factored

@@ -45,7 +45,7 @@ class Weights:
             }
             for name, value in self.params.items()
         }
-        device = jobs[0].data.source.x.device
+        device = jobs[0].data.source.y.device
         self._counts = torch.tensor([float(m.get("steps", 0)) for m in kept], dtype=torch.float64)
         self._counts = self._counts.to(device)
 

@@ -1,4 +1,4 @@
-"""Each task's loss and scores."""
+"""The loss and the scores of tasks with one target for each row."""
 
 import math
 from collections.abc import Mapping
@@ -10,20 +10,26 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from unalike.core.errors import InputError
-from unalike.core.rows import Schema
-from unalike.core.setup import Task
 from unalike.models import scores
 
 Evidence = Mapping[str, Tensor]
 
 
-def task_for(schema: Schema) -> Task:
-    if schema.task == "classification":
-        return Classification(schema.outputs)
-    return Regression(schema.outputs)
+class Differentiable:
+    """The base of tasks: the slope of any loss, by autograd."""
+
+    separable = False
+
+    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @torch.enable_grad()
+    def slope(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        losses = self.loss(logits := logits.detach().requires_grad_(), y)
+        return losses.detach(), torch.autograd.grad(losses.sum(), logits)[0]
 
 
-def _misshapen(logits: Tensor, wanted: str) -> InputError:
+def misshapen(logits: Tensor, wanted: str) -> InputError:
     return InputError(
         f"The model returns shape {tuple(logits.shape[1:])} for each row, "
         f"but the data needs {wanted}."
@@ -37,11 +43,12 @@ class Classification:
     classes: int
     main_score = "accuracy"
     higher_is_better = True
+    separable = True
 
     def check(self, logits: Tensor) -> None:
         single = self.classes == 2 and logits[0].numel() == 1
         if not single and (logits.ndim != 2 or logits.shape[1] < self.classes):
-            raise _misshapen(logits, f"a logit for each of its {self.classes} classes")
+            raise misshapen(logits, f"a logit for each of its {self.classes} classes")
 
     def loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return F.cross_entropy(class_logits(logits), y, reduction="none")
@@ -87,29 +94,47 @@ def class_logits(logits: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Regression:
-    """Mean squared error."""
+    """Mean squared error. A model predicts (target − mean) / scale; scores undo that."""
 
     outputs: int
+    mean: tuple[float, ...] = ()
+    scale: tuple[float, ...] = ()
     main_score = "rmse"
     higher_is_better = False
+    separable = True
 
     def check(self, logits: Tensor) -> None:
         if logits.ndim == 0 or logits[0].numel() != self.outputs:
-            raise _misshapen(
+            raise misshapen(
                 logits, f"{self.outputs}, since floating-point targets make it a regression task"
             )
 
     def loss(self, logits: Tensor, y: Tensor) -> Tensor:
-        errors = logits.reshape(-1, self.outputs) - y.reshape(-1, self.outputs).to(logits.dtype)
-        return errors.square().mean(1)
+        return self._errors(logits, y).square().mean(1)
 
     def slope(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        errors = logits - y.reshape(-1, self.outputs).to(logits.dtype)
+        errors = self._errors(logits, y)
         return errors.square().mean(1), errors * (2 / self.outputs)
 
+    def values(self, logits: Tensor) -> Tensor:
+        """The predictions in the targets' own units."""
+        values = logits.reshape(-1, self.outputs).double()
+        if not self.mean:
+            return values
+        return values * values.new_tensor(self.scale) + values.new_tensor(self.mean)
+
     def evidence(self, logits: Tensor, y: Tensor) -> dict[str, Tensor]:
-        y = y.reshape(-1, self.outputs).double()
-        return {"y": y, "error": logits.reshape(-1, self.outputs).double() - y}
+        loss, y = self.loss(logits.double(), y), y.reshape(-1, self.outputs).double()
+        return {"y": y, "error": self.values(logits) - y, "loss": loss}
+
+    def _errors(self, logits: Tensor, y: Tensor) -> Tensor:
+        y = y.reshape(-1, self.outputs)
+        if self.mean:
+            mean, scale = (
+                torch.tensor(v, dtype=y.dtype, device=y.device) for v in (self.mean, self.scale)
+            )
+            y = (y - mean) / scale
+        return logits.reshape(-1, self.outputs) - y.to(logits.dtype)
 
     def main(self, evidence: Evidence) -> float:
         return math.sqrt(float(evidence["error"].square().mean()))
@@ -118,7 +143,7 @@ class Regression:
         squared, spread = evidence["error"].square().mean(0), evidence["y"].var(0, correction=0)
         return {
             "rmse": self.main(evidence),
-            "loss": float(squared.mean()),
+            "loss": float(evidence["loss"].mean()),
             "r2": float(torch.where(spread > 0, 1 - squared / spread, math.nan).mean()),
             "mae": float(evidence["error"].abs().mean()),
         }

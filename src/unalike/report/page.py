@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from unalike.core.errors import InputError
-from unalike.core.units import amount, duration, score
+from unalike.core.units import amount, duration, epsilon, score
 from unalike.report import figures
 
 
@@ -33,7 +33,7 @@ def render(folder: Path) -> str:
         learning = list(_learning(history, clients if summary else None))
         split = list(_split(profile)) if profile else []
     environment = jinja2.Environment(loader=jinja2.PackageLoader("unalike.report"), autoescape=True)
-    environment.filters.update(amount=amount, duration=duration, score=score)
+    environment.filters.update(amount=amount, duration=duration, epsilon=epsilon, score=score)
     return environment.get_template("run.html").render(
         settings=settings,
         versions=record.get("versions", {}),

@@ -11,13 +11,14 @@ from typing import Any
 
 from torch import nn
 
-from unalike import methods, skews  # noqa: F401 (registers them)
+from unalike import methods, models, skews  # noqa: F401 (registers them)
 from unalike.core import options, spec
 from unalike.core.assembly import channels_in_use, denied_by, needs_of
 from unalike.core.errors import InputError, unknown
 from unalike.core.method import METHODS, Method
 from unalike.core.optimizers import OPTIMIZERS, SCHEDULES
 from unalike.core.registry import Entry, Registry, describe
+from unalike.data.augment import AUGMENTATIONS
 from unalike.data.named import DATASETS
 from unalike.fleet.presets import FLEETS
 from unalike.measures.counts import MEASURES
@@ -37,6 +38,7 @@ KINDS: dict[str, Registry[Any]] = {
     "fleets": FLEETS,
     "optimizers": OPTIMIZERS,
     "schedules": SCHEDULES,
+    "augmentations": AUGMENTATIONS,
 }
 
 
@@ -62,6 +64,11 @@ def can_build(method: Method) -> bool:
     """Whether the method's spec names only registered methods, and builds these very parts."""
     named = bool(method.spec) and all(term.name in METHODS for term in spec.parse(method.spec))
     return named and build_method(method.spec) == method
+
+
+def built_in_terms(text: str) -> list[str]:
+    """The terms of a method's spec that name one of ours, and so run no code of anyone else's."""
+    return [spec.write(t.name, t.options) for t in spec.parse(text) if t.name in METHODS]
 
 
 def build_model(text: str) -> Blueprint:

@@ -3,7 +3,7 @@
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,14 @@ def load(reference: str) -> Any:
         own = (n for n, value in defined.items() if getattr(value, "__module__", "") == key)
         raise unknown(f"name in {path.name}", name, own)
     return defined[name]
+
+
+def function(given: Any) -> Callable[..., Any]:
+    """A function that is given as such, or as `file.py:name`."""
+    found = load(given) if isinstance(given, str) and ".py:" in given else given
+    if not callable(found):
+        raise InputError(f"Expected a function, or one named as file.py:function, not {given!r}.")
+    return found
 
 
 def _locate(reference: str) -> tuple[Path, str]:

@@ -1,22 +1,19 @@
 """A federation folder: the recipe, each client's row numbers and the profile, but not the data."""
 
-import csv
-import io
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
 from unalike.core.errors import InputError
-from unalike.core.rows import Rows
+from unalike.core.settings import Loading
 from unalike.data.dataset import Dataset
 from unalike.data.federation import Federation
 from unalike.data.groups import Groups
 from unalike.measures.profile import Profile
 from unalike.study import files
-from unalike.study.settings import RECORD, Loading, read_toml
+from unalike.study.settings import RECORD, Splitting, read_toml
 
 RECIPE, INDICES, PROFILE = "federation.toml", "indices.safetensors", "profile.json"
 _ROLES = ("members", "train", "test")
@@ -35,13 +32,16 @@ def write(federation: Federation, profile: Profile, folder: Path, *, export: boo
     record = {
         "data_checksum": federation.dataset.checksum,
         "checksum": federation.checksum,
+        "names": list(federation.names),
         "notes": list(federation.notes),
     }
     with files.new_folder(folder) as draft:
         files.write(draft / INDICES, safetensors.numpy.save(arrays))
         files.write(draft / PROFILE, files.as_json(profile.to_dict()))
         if export:
-            _export(federation, draft / "clients")
+            from unalike.study.export import export_csv
+
+            export_csv(federation, draft / "clients")
         files.write(draft / RECIPE, files.as_toml(federation.recipe, record))
 
 
@@ -59,7 +59,8 @@ def read(folder: Path, load: Callable[[Loading], Dataset]) -> Federation:
         raise InputError(f"Cannot read {folder / INDICES}: {error}") from error
     made = Federation(
         dataset=data,
-        recipe=recipe | {"data": Loading.of({"data": recipe.get("data")}).data},
+        recipe=Splitting.of(recipe).given,
+        names=tuple(record.get("names", ())),
         folder=folder.resolve(),
         notes=tuple(record.get("notes", ())),
         **groups,  # type: ignore[arg-type]
@@ -67,18 +68,3 @@ def read(folder: Path, load: Callable[[Loading], Dataset]) -> Federation:
     if made.checksum != record.get("checksum"):
         raise InputError(f"{folder / INDICES} has changed since it was written. Split again.")
     return made
-
-
-def _export(federation: Federation, folder: Path) -> None:
-    folder.mkdir()
-    data = federation.dataset
-    for client in range(len(federation)):
-        x, y = Rows(data.train, federation.members[client]).take()
-        inputs, targets = x.flatten(1).numpy(), y.numpy()
-        labels = np.array(data.classes)[targets] if data.classes else targets
-        text = io.StringIO()
-        table = csv.writer(text, lineterminator="\n")
-        table.writerow([*(f"x{column}" for column in range(inputs.shape[1])), "label"])
-        table.writerows([*map(str, row), label] for row, label in zip(inputs, labels, strict=True))
-        name = f"client-{client:0{len(str(len(federation) - 1))}}.csv"
-        (folder / name).write_text(text.getvalue(), encoding="utf-8")

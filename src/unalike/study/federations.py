@@ -1,43 +1,73 @@
 """From what a user names to a `Federation`."""
 
 import functools
+import logging
 import operator
 import os
+import weakref
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from unalike import skews  # noqa: F401 (registers them)
 from unalike.core import spec
-from unalike.core.errors import InputError, unknown
+from unalike.core.errors import InputError
 from unalike.core.options import BelowOne, validate
+from unalike.core.registry import Named
+from unalike.core.settings import Loading
+from unalike.data import sources
 from unalike.data.dataset import Dataset
 from unalike.data.federation import Federation
-from unalike.data.named import DATASETS, standardised
 from unalike.skews.skew import SKEWS, Skew
 from unalike.study import federation_folder
-from unalike.study.settings import Loading, Splitting
+from unalike.study.settings import Splitting
+
+log = logging.getLogger("unalike")
 
 DEFAULT_CLIENTS = 10
-_DECIDED_BY_A_SPLIT = ("clients", "skew", "test_fraction", "split_seed", "standardise")
+_READING = tuple(key for key in Loading.model_fields if key != "data")
+_DECIDED_BY_A_SPLIT = ("clients", "skew", "test_fraction", "split_seed", *_READING)
+_told: weakref.WeakKeyDictionary[Dataset, set[str]] = weakref.WeakKeyDictionary()
 
 
 def load(data: Any, **settings: Any) -> Dataset | Federation:
-    """A named set as a `Dataset`, or a federation folder as a `Federation`."""
-    return _load(Loading.of({"data": names_of(data), **settings}))
+    """Read data as a `Dataset`, or a federation folder as a `Federation`.
+
+    Args:
+        data: A name; a file or a folder, or one for each client; a DataFrame or a torch data set,
+            or a list or dict with one for each client; or a Hugging Face data set.
+        settings: `target`, `client_column` and the other flags that say how to read.
+    """
+    names = names_of(data)
+    loaded = _load(Loading.of({"data": names, **settings}), None if names else data)
+    tell(loaded)
+    return loaded
 
 
-def split(data: Dataset | str, skew: Skew | str | None = None, **settings: Any) -> Federation:
-    """Deal the rows to clients. The keywords are `clients`, `seed` and `test_fraction`."""
-    given = data if isinstance(data, Dataset | Federation) else None
-    named = {"data": None if given is not None else names_of(data), "skew": spec_of(skew)}
-    return federation_for(Splitting.of(named | settings), given)
+def split(data: Any, skew: Skew | str | None = None, **settings: Any) -> Federation:
+    """Deal the rows to clients: by default the data's own, or else ten alike.
+
+    The keywords are `clients`, `seed`, `test_fraction` and those of `load`.
+    """
+    names = names_of(data)
+    named = Splitting.of({"data": names, "skew": spec_of(skew)} | settings)
+    tell(federation := federation_for(named, None if names else data))
+    return federation
 
 
-def federation_for(settings: Splitting, given: Dataset | Federation | None = None) -> Federation:
-    """The federation that the settings describe, of the `given` data if there is any."""
+def tell(data: Dataset | Federation) -> None:
+    """Log what reading and splitting found, once."""
+    told = _told.setdefault(data if isinstance(data, Dataset) else data.dataset, set())
+    for note in data.notes:
+        if note not in told:
+            told.add(note)
+            log.warning(note)
+
+
+def federation_for(settings: Splitting, given: Any = None) -> Federation:
+    """The federation that the settings describe, of the `given` Python object if there is one."""
     skew = _skew(settings.skew or "iid")
-    data = _load(settings) if given is None else given
+    data = given if isinstance(given, Dataset | Federation) else _load(settings, given)
     if isinstance(data, Federation):
         for key in _DECIDED_BY_A_SPLIT:
             if key in settings.given and settings.given[key] != data.recipe.get(key):
@@ -45,20 +75,24 @@ def federation_for(settings: Splitting, given: Dataset | Federation | None = Non
                     continue
                 raise InputError(f"The data is already split into clients, so {key} cannot be set.")
         return data
-    if given is not None and settings.standardise and not data.origin.get("standardise"):
-        raise InputError("standardise is a keyword of load, where the data is read.")
+    for key in _READING if data is given else ():
+        if settings.given.get(key) and settings.given[key] != data.origin.get(key):
+            raise InputError(f"{key} is a keyword of load, where the data is read.")
     seed = settings.seed if settings.split_seed is None else settings.split_seed
-    clients = settings.clients or DEFAULT_CLIENTS
+    recipe = {**data.origin, "test_fraction": settings.test_fraction, "split_seed": seed}
+    own = 0 if data.natural is None else len(data.natural.ids)
+    if data.natural is not None and settings.skew is None and settings.clients in (None, own):
+        made = Federation.natural(
+            data, data.natural, test_fraction=settings.test_fraction, seed=seed
+        )
+        return replace(made, recipe=recipe)
+    clients = settings.clients or own or DEFAULT_CLIENTS
     members, notes = skew.deal(data, clients, seed)
+    if own:
+        notes.insert(0, f"The rows of the data's own {own:,} clients are pooled and dealt anew.")
     made = Federation.of(data, members, test_fraction=settings.test_fraction, seed=seed)
-    recipe = {
-        **data.origin,
-        "clients": clients,
-        "skew": skew.spec,
-        "test_fraction": settings.test_fraction,
-        "split_seed": seed,
-    }
-    return replace(made, recipe=recipe, notes=tuple(notes))
+    recipe |= {"clients": clients, "skew": skew.spec}
+    return replace(made, recipe=recipe, notes=(*made.notes, *notes))
 
 
 def public_data(text: str, settings: Loading) -> float | Dataset:
@@ -66,21 +100,20 @@ def public_data(text: str, settings: Loading) -> float | Dataset:
     try:
         share = float(text)
     except ValueError:
-        return _load_dataset(settings.having(data=[text]))
+        return sources.read(settings.having(data=[text], client_column=None))
     return float(validate(share, BelowOne, name="public"))
 
 
-def names_of(data: Any) -> list[str]:
-    """One name or path, or several, as a list of text."""
+def names_of(data: Any) -> list[str] | None:
+    """One name or path, or several, as a list of text; None for anything else."""
     items = list(data) if isinstance(data, list | tuple) else [data]
-    if not all(isinstance(item, str | os.PathLike) for item in items):
-        raise InputError(f"Expected a name or a path, not a {type(items[0]).__name__}.")
-    return [os.fspath(item) for item in items]
+    named = items and all(isinstance(item, str | os.PathLike) for item in items)
+    return [os.fspath(item) for item in items] if named else None
 
 
 def spec_of(thing: Any) -> Any:
     """The spec of a typed object; anything else as it is."""
-    return getattr(thing, "spec", thing)
+    return thing.spec if isinstance(thing, Named) else thing
 
 
 def _skew(text: str) -> Skew:
@@ -88,24 +121,11 @@ def _skew(text: str) -> Skew:
     return functools.reduce(operator.add, terms)
 
 
-def _load(settings: Loading) -> Dataset | Federation:
-    if not settings.data:
-        raise InputError("Name the data: a named set such as digits, or a federation folder.")
-    name, *others = settings.data
-    if others:
-        raise InputError(f"Name one data set or federation folder, not {len(settings.data)}.")
-    if federation_folder.is_one(Path(name)):
-        return federation_folder.read(Path(name), _load_dataset)
-    return _load_dataset(settings)
-
-
-def _load_dataset(settings: Loading) -> Dataset:
-    name = (settings.data or [""])[0]
-    if name not in DATASETS:
-        if Path(name).exists():
-            raise InputError(f"{name} is not a federation folder: it has no federation.toml.")
-        raise unknown("data set or folder", name, (entry.name for entry in DATASETS))
-    data = DATASETS[name]({})
-    data = standardised(data) if settings.standardise else data
-    data.origin = {"data": [DATASETS[name].name], "standardise": settings.standardise}
-    return data
+def _load(settings: Loading, thing: Any) -> Dataset | Federation:
+    if (
+        settings.data
+        and len(settings.data) == 1
+        and federation_folder.is_one(Path(settings.data[0]))
+    ):
+        return federation_folder.read(Path(settings.data[0]), sources.read)
+    return sources.read(settings, thing)

@@ -22,6 +22,7 @@ from unalike.study.settings import FORMAT, RECORD, read_toml
 
 EXPERIMENT, ROUNDS, SUMMARY = "experiment.toml", "rounds.jsonl", "summary.json"
 MODEL, CLIENTS, PROFILE, REPORT = "model.safetensors", "clients", "profile.json", "report.html"
+ENCODING = "encoding.json"
 CHECKPOINT = "checkpoint/state.safetensors"
 
 # A checkpoint is due after this many times what the last one took, which keeps them near 3%.
@@ -36,11 +37,16 @@ class RunFolder:
 
     @classmethod
     def create(
-        cls, path: Path, settings: Mapping[str, Any], record: Mapping[str, Any], profile: Any
+        cls,
+        path: Path,
+        settings: Mapping[str, Any],
+        record: Mapping[str, Any],
+        documents: Mapping[str, Any],
     ) -> "RunFolder":
         with files.new_folder(path) as draft:
             cls(draft).write_settings(settings, record)
-            files.write(draft / PROFILE, files.as_json(profile))
+            for name, document in documents.items():
+                files.write(draft / name, files.as_json(document))
         return cls(path)
 
     @classmethod

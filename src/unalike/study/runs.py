@@ -1,5 +1,6 @@
 """Run an experiment, or go on with one."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -15,8 +16,8 @@ from unalike.core.errors import InputError, unknown
 from unalike.engine import evaluation
 from unalike.engine.state import Diverged
 from unalike.measures.profile import measure
-from unalike.study import code, files, simulation
-from unalike.study.run_folder import CLIENTS, EXPERIMENT, ROUNDS, RunFolder
+from unalike.study import code, federations, files, simulation
+from unalike.study.run_folder import CLIENTS, ENCODING, EXPERIMENT, PROFILE, ROUNDS, RunFolder
 from unalike.study.settings import FORMAT, RECORD, Experiment, read_toml
 from unalike.study.simulation import Simulation
 
@@ -29,7 +30,7 @@ ANYWHERE = Path("runs")
 """As `out`: where the experiment's file says, or else a new folder under `runs/`."""
 
 MAX_EXPORTED_CLIENTS = 1000
-_CODE_SETTINGS = ("model", "method")
+_CODE_SETTINGS = ("model", "method", "loss", "score")
 _FREE_ON_RESUME = ("rounds", "workers", "device")
 
 
@@ -69,9 +70,10 @@ class Run:
     def _play(self, progress: Progress | None) -> None:
         rounds, settings, store = self._built.rounds, self._built.settings, self._store
         status, reason = "finished", None
+        planned = rounds.server.setup.rounds
         with self._built.backend.running():
-            for number in range(len(self.history) + 1, settings.rounds + 1):
-                last = number == settings.rounds
+            for number in range(len(self.history) + 1, planned + 1):
+                last = number == planned
                 try:
                     record = rounds.play(evaluate=last or number % (settings.eval_every or 1) == 0)
                 except Diverged as error:
@@ -82,7 +84,7 @@ class Run:
                     store.log(record)
                     store.checkpoint(rounds.snapshot, force=last)
                 if progress is not None:
-                    progress(self.history[-1], settings.rounds)
+                    progress(self.history[-1], planned)
             fresh = status == "finished" and rounds.client_scores
             scores = self.history[-1] if fresh else rounds.evaluate()
         kept = rounds.server.kept
@@ -156,14 +158,14 @@ def run(
     if out is not None:
         files.check_free(Path(out))
     built = simulation.build(*simulation.separate(given))
+    federations.tell(built.federation)
     if out is None:
         result = Run(built, None)
         result._play(progress)
         return result
     profile = measure(built.federation).to_dict()
-    folder = RunFolder.create(Path(out), built.settings.values, _record(built), profile)
-    for note in built.federation.notes:
-        log.info(note)
+    documents = {PROFILE: profile | {"notes": built.federation.notes}, ENCODING: _encoding(built)}
+    folder = RunFolder.create(Path(out), built.settings.values, _record(built), documents)
     log.info("Writing to %s", folder.path)
     with folder.locked():
         result = Run(built, folder)
@@ -188,7 +190,7 @@ def resume(
             if key in Experiment.model_fields:
                 raise InputError(f"{key} cannot change in a run that has begun.")
             raise unknown("setting", key, (*_FREE_ON_RESUME, *simulation.OBJECT_SETTINGS))
-    _require_again(store.path / EXPERIMENT, stored, record, given)
+    require_again(store.path / EXPERIMENT, stored, record, given)
     built = simulation.build(*simulation.separate(stored | given))
     _check_same(store.path, record, _record(built))
     with store.locked():
@@ -196,10 +198,10 @@ def resume(
         if snapshot is not None:
             built.rounds.restore(snapshot)
         done = built.server.round
-        if built.settings.rounds < done:
+        if built.server.setup.rounds < done:
             raise InputError(f"{store.path} has already run {done} rounds; it cannot go back.")
         result = Run(built, store)
-        if built.settings.rounds > done:
+        if built.server.setup.rounds > done:
             store.withdraw_summary()
         result.history = store.rewind(done)
         store.write_settings(built.settings.values, _record(built))
@@ -218,13 +220,13 @@ def _from_file(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     stored = {key.lower().replace("-", "_"): value for key, value in read_toml(path).items()}
     record = stored.pop(RECORD, None)
     if record is not None or ((path.parent / ROUNDS).exists() and path.name == EXPERIMENT):
-        _require_again(path, stored, record or {}, given)
+        require_again(path, stored, record or {}, given)
         if "seed" in given and stored.get("split_seed") == stored.get("seed"):
             stored.pop("split_seed", None)
     return stored | dict(given)
 
 
-def _require_again(
+def require_again(
     path: Path, stored: Mapping[str, Any], record: Mapping[str, Any], given: Mapping[str, Any]
 ) -> None:
     """Insist on being given what a run's file cannot hold, and any code that it names."""
@@ -232,13 +234,27 @@ def _require_again(
         if key not in given:
             raise InputError(f"The {key} of {path} was given in Python. Pass it again as {key}=.")
     checked = Experiment.of({key: stored.get(key) for key in _CODE_SETTINGS})
-    for key, specs in (("model", checked.model or []), ("method", [checked.method])):
+    for key in _CODE_SETTINGS:
+        value = getattr(checked, key) or []
+        specs = [value] if isinstance(value, str) else value
         if key not in given and code.names_code(specs):
             flags = " ".join(f"--{key} {text}" for text in specs)
             raise InputError(
                 f"{path} names code, which runs only if you name it yourself. "
                 f"If you trust it, add {flags}"
             )
+
+
+def _encoding(built: Simulation) -> dict[str, Any]:
+    """What `predict` needs, to read new data and to rebuild the models without the old."""
+    federation = built.federation
+    return {
+        "format": FORMAT,
+        "schema": dataclasses.asdict(federation.encoded.schema),
+        "classes": federation.dataset.classes,
+        "clients": federation.ids,
+        "reader": federation.encoded.recipe,
+    }
 
 
 def _record(built: Simulation) -> dict[str, Any]:
@@ -249,6 +265,7 @@ def _record(built: Simulation) -> dict[str, Any]:
     parts = built.server.assembly.parts
     return {
         "objects": list(objects),
+        "loss": code.fingerprint(filter(None, [settings.loss])),
         "data_checksum": built.federation.dataset.checksum,
         "split_checksum": built.federation.checksum,
         "model": code.digest(models) if "model" in objects else models,
@@ -264,6 +281,7 @@ def _check_same(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any]) -
         "split_checksum": "split",
         "model": "model",
         "method": "method",
+        "loss": "loss",
     }
     for key, name in names.items():
         if then.get(key) != now[key]:

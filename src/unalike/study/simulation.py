@@ -17,9 +17,10 @@ from unalike.core.errors import InputError
 from unalike.core.method import Method
 from unalike.core.model import Model
 from unalike.core.optimizers import OPTIMIZERS, SCHEDULES
-from unalike.core.rows import Schema
+from unalike.core.rows import Rows, Schema
 from unalike.core.seeds import derive, seeded
-from unalike.core.setup import Setup
+from unalike.core.setup import Setup, Task
+from unalike.data.augment import augmentation
 from unalike.data.dataset import Dataset
 from unalike.data.federation import Federation
 from unalike.engine.coordinator import Coordinator
@@ -27,14 +28,14 @@ from unalike.engine.rounds import Rounds
 from unalike.engine.stacking import default_width
 from unalike.engine.worker import Worker
 from unalike.fleet.presets import FLEETS
-from unalike.models.tasks import task_for
+from unalike.models.choice import Own, task_for
 from unalike.models.zoo import Blueprint, default_model
-from unalike.study import catalogue, federations
+from unalike.study import catalogue, code, defaults, federations
 from unalike.study.settings import Experiment, Splitting
 
 EVALUATIONS = 20
 # The settings that Python callers may give as objects that no text could build again.
-OBJECT_SETTINGS = ("data", "public", "model", "method")
+OBJECT_SETTINGS = ("data", "public", "model", "method", "loss", "score")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -94,30 +95,37 @@ def build(
     device = _device(settings.device)
 
     federation = _federation(settings, objects, device)
-    schema, clients = federation.dataset.schema, len(federation)
+    schema, clients = federation.encoded.schema, len(federation)
     if (cohort := settings.cohort or clients) > clients:
         raise InputError(f"cohort must be at most the number of clients, {clients}, not {cohort}.")
     blueprints = blueprints or [catalogue.build_model(default_model(schema))]
-    factory = _Factory(blueprints, schema, _sample(federation), method, settings.seed)
+    factory = Factory(blueprints, schema, _sample(federation).x, method, settings.seed)
+    initial = factory.initial()
+    batch_size = settings.batch_size or defaults.batch_size(federation.train.sizes)
+    settings = settings.having(batch_size=batch_size)
+    rounds = settings.rounds or defaults.rounds(federation.train.sizes, settings, initial["0"])
     setup = Setup(
         clients=clients,
         cohort=cohort,
-        rounds=settings.rounds,
+        rounds=rounds,
         epochs=settings.epochs,
-        batch_size=settings.batch_size,
+        batch_size=batch_size,
         lr=settings.lr,
         optimizers=optimizers,
         schedules=schedules,
         seed=settings.seed,
         schema=schema,
-        task=task_for(schema),
-        models=factory.initial(),
+        task=_task(schema, settings, objects),
+        models=initial,
         fresh=factory.fresh,
         public=federation.public,
         device=device,
+        augment=augmentation(settings.augment, schema) if settings.augment else None,
     )
     for model in setup.models.values():
         setup.task.check(model.architecture.output.logits)
+        if isinstance(setup.task, Own):
+            setup.task.try_on(model.architecture.output.logits, _sample(federation).y)
     assembly.check(setup)
 
     width = settings.width or default_width(setup, int(federation.train.sizes.max()), cores())
@@ -142,7 +150,8 @@ def build(
         cohort=cohort,
         optimizer=[optimizer.spec for optimizer in optimizers],
         schedule=[schedule.spec for schedule in schedules],
-        eval_every=settings.eval_every or max(1, settings.rounds // EVALUATIONS),
+        eval_every=settings.eval_every or max(1, rounds // EVALUATIONS),
+        rounds=rounds,
         fleet=fleet.spec,
         device=str(device),
         width=width,
@@ -186,8 +195,6 @@ def _federation(
     settings: Experiment, objects: Mapping[str, Any], device: torch.device
 ) -> Federation:
     given = objects.get("data")
-    if not isinstance(given, Dataset | Federation | None):
-        raise InputError(f"Wrap the {type(given).__name__} as Dataset(x, y) first.")
     public = objects.get("public", settings.public)
     if isinstance(public, str):
         public = federations.public_data(public, settings)
@@ -198,13 +205,24 @@ def _federation(
     )
 
 
-def _sample(federation: Federation) -> Tensor:
+def _task(schema: Schema, settings: Experiment, objects: Mapping[str, Any]) -> Task:
+    loss = objects.get("loss", settings.loss)
+    scores = objects.get("score", settings.score or ())
+    if loss is None and not scores:
+        return task_for(schema)
+    if not isinstance(scores, Mapping):
+        listed = map(code.function, scores if isinstance(scores, list | tuple) else [scores])
+        scores = {getattr(score, "__name__", type(score).__name__): score for score in listed}
+    return Own(task_for(schema), None if loss is None else code.function(loss), scores)
+
+
+def _sample(federation: Federation) -> Rows:
     rows = federation.training_rows(0)
-    return rows[np.arange(2) % len(rows)].x
+    return rows[np.arange(2) % len(rows)]
 
 
 @dataclass(frozen=True)
-class _Factory:
+class Factory:
     """Builds the run's models under its seed."""
 
     blueprints: Sequence[Blueprint]

@@ -1,0 +1,1 @@
+"""Pictures and recordings, as arrays of one shape."""

@@ -1,0 +1,44 @@
+"""Numbers as people write them: either decimal mark, grouped digits, a currency or a percent."""
+
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+Mark = Literal["point", "comma"]
+
+_CURRENCY = r"[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b"
+_EXPONENT = r"(?:[eE][+-]?\d+)?"
+
+
+def _spelling(decimal: str, group: str) -> str:
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}})"
+    return rf"[+-]?(?:{whole}(?:{decimal}\d*)?|{decimal}\d+){_EXPONENT}"
+
+
+_SPELLINGS = {"point": _spelling(r"\.", ","), "comma": _spelling(",", r"\.")}
+
+
+def readings(cells: pd.Series) -> dict[Mark, np.ndarray]:
+    """What the cells mean under each decimal mark; NaN where a cell is no number under it."""
+    if not cells.str.isascii().all():
+        cells = cells.str.normalize("NFKC")
+    text = cells.str.replace(_CURRENCY, "", regex=True).str.strip().str.replace("−", "-")
+    text = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace(r"^'", "", regex=True)
+    text = text.str.replace(r"^(.*\d)-$", r"-\1", regex=True)
+    factor = np.where(text.str.endswith("%"), 0.01, 1.0)
+    text = text.str.removesuffix("%").str.strip()
+    spaced = text.str.fullmatch("[+-]?\\d{1,3}(?:[ '’\u00a0\u202f]\\d{3})+(?:[.,]\\d*)?")
+    text = text.mask(spaced, text.str.replace("[ '’\u00a0\u202f]", "", regex=True))
+    found: dict[Mark, np.ndarray] = {}
+    marks: tuple[tuple[Mark, str, str], ...] = (("point", ".", ","), ("comma", ",", "."))
+    for mark, decimal, group in marks:
+        plain = text.where(text.str.fullmatch(_SPELLINGS[mark])).str.replace(group, "")
+        found[mark] = plain.str.replace(decimal, ".").astype(float).to_numpy() * factor
+    return found
+
+
+def marks_shown(found: dict[Mark, np.ndarray]) -> dict[Mark, np.ndarray]:
+    """For each mark, the cells that are numbers under it alone."""
+    point, comma = np.isfinite(found["point"]), np.isfinite(found["comma"])
+    return {"point": point & ~comma, "comma": comma & ~point}

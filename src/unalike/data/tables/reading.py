@@ -1,0 +1,125 @@
+"""From sites' sheets to one data set."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from unalike.core.errors import InputError
+from unalike.core.settings import Loading
+from unalike.data.dataset import Dataset, Natural
+from unalike.data.tables.columns import Column, Reader
+from unalike.data.tables.findings import findings
+from unalike.data.tables.labels import categories, read_labels
+from unalike.data.tables.plan import Plan, agree, describe
+from unalike.data.tables.sheet import Sheet, find, keys_of
+from unalike.data.tables.table import Table
+from unalike.data.tables.windows import Series
+from unalike.data.text import characters
+
+DEFAULT_WINDOW = 24
+
+
+def read_table(
+    sheets: Sequence[Sheet], ids: Sequence[str], settings: Loading, *, test: Sheet | None = None
+) -> Dataset:
+    """The sheets' rows together. Several are the clients `ids`, unless a column names those."""
+    if settings.task == "segmentation":
+        raise InputError("Segmentation needs images and masks, not a table.")
+    if settings.task == "next-token":
+        return _texts(sheets, ids, settings)
+    windows = settings.task == "forecasting" or bool(settings.window or settings.horizon)
+    sheets = [*sheets, *([] if test is None else [test])]
+    notes = [note for sheet in sheets for note in sheet.notes]
+    if not windows:
+        sheets = [_labelled(sheet, settings, notes) for sheet in sheets]
+    readers = [Reader(sheet, settings) for sheet in sheets]
+    plan = agree([describe(reader, settings) for reader in readers], settings, windows=windows)
+    if settings.task == "regression":
+        plan.kinds |= dict.fromkeys(plan.targets, "number")
+    _check_marks(readers, plan)
+    columns = {n: Column.join([r.column(n, k) for r in readers]) for n, k in plan.kinds.items()}
+    sites = np.repeat(np.arange(len(sheets)), list(map(len, sheets)))
+    names, owners = list(ids), sites
+    if "client" in plan.marks:
+        names, owners = categories(columns[plan.marks["client"]])
+    grouping, times = (columns.get(plan.marks.get(role, "")) for role in ("group", "time"))
+    groups = None if grouping is None else categories(grouping)[1]
+    task = settings.task or ("forecasting" if windows else None)
+    labels = read_labels({plan.titles[name]: columns[name] for name in plan.targets}, task)
+    notes += [*plan.notes, *findings(sheets, columns, plan, labels)]
+    if windows:
+        keys = [owners] if groups is None else [groups, owners]
+        series = Series.of(keys, np.arange(len(sites)) if times is None else times.values)
+        window = settings.window or DEFAULT_WINDOW
+        ahead = window + (settings.horizon or 1) - 1
+        columns = {name: column[series.order] for name, column in columns.items()}
+        labels, owners = labels._replace(y=labels.y[series.order]), owners[series.order]
+        rows = _complete(series.starts(ahead), ahead, [columns[n] for n in plan.targets], notes)
+        table = Table(columns, plan, labels, (rows, None), window, ahead)
+        table.groups, table.times, table.overlap = series.series[rows], rows, ahead
+        held = None
+    else:
+        official = np.zeros(len(sites), bool) if test is None else sites == len(sheets) - 1
+        rows, held = np.flatnonzero(~official), None if test is None else np.flatnonzero(official)
+        table = Table(columns, plan, labels, (rows, held))
+        table.groups = None if groups is None else groups[rows]
+        table.times = None if times is None else times.values[rows]
+    if "client" in plan.marks or len(ids) > 1:
+        natural = Natural.of(owners[rows], owners[held] if held is not None else None)
+        table.natural = natural._replace(ids=[names[int(k)] for k in natural.ids])
+        if len(gone := set(names) - set(table.natural.ids)):
+            notes.append(f"{len(gone)} clients have nothing to train on, such as {min(gone)}.")
+    table.notes = tuple(notes)
+    return table
+
+
+def _labelled(sheet: Sheet, settings: Loading, notes: list[str]) -> Sheet:
+    """The sheet, once it is known that each row has a target."""
+    targets = sorted(keys_of(settings.target) & sheet.columns.keys())
+    if not targets or (settings.task == "multi-label" and len(targets) == 1):
+        return sheet
+    reader = Reader(sheet, settings)
+    forced = keys_of(settings.categorical)
+    read = [reader.column(name, "words" if name in forced else None) for name in targets]
+    blank = np.all([column.missing for column in read], axis=0)
+    if blank.any() and (blank.all() or not settings.skip_unlabelled):
+        cause = f"gives no target (blank: {blank.sum():,}). Fill it in, or add --skip-unlabelled."
+        raise sheet.fault(targets[0], int(blank.argmax()), cause)
+    if blank.any():
+        notes.append(f"{sheet.name}: {blank.sum():,} rows have no target, and are left out.")
+    return sheet.where(~blank)
+
+
+def _check_marks(readers: Sequence[Reader], plan: Plan) -> None:
+    for role, name in plan.marks.items():
+        if role == "time" and plan.kinds[name] == "words":
+            plan.kinds[name] = "date"
+        for reader in readers:
+            if (blank := reader.column(name, plan.kinds[name]).missing).any():
+                raise reader.sheet.fault(name, int(blank.argmax()), f"gives no {role}. Fill it in.")
+
+
+def _complete(
+    starts: np.ndarray, ahead: int, targets: Sequence[Column], notes: list[str]
+) -> np.ndarray:
+    """Those of the windows that have a target."""
+    blank = np.all([column.missing[starts + ahead] for column in targets], axis=0)
+    if blank.all():
+        raise InputError(f"No series has {ahead + 1} rows in a run. Use a shorter --window.")
+    if blank.any():
+        notes.append(f"{blank.sum():,} windows end in a missing target, and are left out.")
+    return np.asarray(starts[~blank])
+
+
+def _texts(sheets: Sequence[Sheet], ids: Sequence[str], settings: Loading) -> Dataset:
+    """Each client's cells of the target column as one text."""
+    if settings.target is None:
+        raise InputError("Name the column that holds the text with --target.")
+    texts: dict[str, list[str]] = {}
+    for sheet, site in zip(sheets, ids, strict=True):
+        wanted = [settings.target[0], *filter(None, [settings.client_column])]
+        text, *client = find(wanted, list(sheet.titles.values()), where=sheet.name)
+        owners = sheet.columns[client[0]].to_pylist() if client else [site] * len(sheet)
+        for owner, cell in zip(owners, sheet.columns[text].to_pylist(), strict=True):
+            texts.setdefault(str(owner), []).append(f"{cell or ''}\n")
+    return characters({owner: "".join(cells) for owner, cells in texts.items()}, settings.window)

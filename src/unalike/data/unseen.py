@@ -1,0 +1,110 @@
+"""New data, read as a run's training data was."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from unalike.core.errors import InputError
+from unalike.core.rows import Schema, Source
+from unalike.core.settings import Loading
+from unalike.data import arrays, opening
+from unalike.data.dataset import Dataset
+from unalike.data.media import folders
+from unalike.data.tables import encoding
+from unalike.data.tables.columns import Kind, Reader
+from unalike.data.tables.formats import read_sheet, sheet_of
+from unalike.data.tables.labels import categories
+from unalike.data.tables.table import source_of
+from unalike.data.tables.windows import Series
+from unalike.data.text import tokens_of
+
+_KINDS: dict[str, Kind] = {
+    "number": "number",
+    "boolean": "boolean",
+    "date": "date",
+    "season": "date",
+}
+
+
+def read_unseen(
+    settings: Loading, thing: Any, recipe: Mapping[str, Any], schema: Schema
+) -> tuple[pd.DataFrame, Source]:
+    """What to show of each new row, and the rows as inputs."""
+    path = Path(settings.data[0]).expanduser() if settings.data else None
+    if path is not None and not path.exists():
+        raise InputError(f"There is no file or folder {path}.")
+    if recipe["kind"] == "table":
+        return _table(path, thing, settings, recipe)
+    shown: dict[str, Any] = {}
+    if path is None:
+        x = thing
+    elif recipe["kind"] == "characters":
+        lines = [line for line in opening.read_text(path, settings.encoding).splitlines() if line]
+        ends = [tokens_of(line[-schema.shape[0] :], recipe["alphabet"]) for line in lines]
+        x, shown = [np.pad(end, (schema.shape[0] - len(end), 0)) for end in ends], {"text": lines}
+    elif path.suffix.lower() == ".npz":
+        x = arrays.inputs_in(arrays.read_npz(path))
+    elif recipe["kind"] in ("images", "audio") or schema.inputs == "image":
+        form = recipe if "size" in recipe or "rate" in recipe else _picture_form(schema)
+        files = (
+            folders.of_kind(folders.files_under(path), form["kind"]) if path.is_dir() else [path]
+        )
+        x, shown = folders.read_media(files, form), {"file": list(map(str, files))}
+    else:
+        raise InputError(f"The run trained on arrays, so {path} must be an .npz file with x.")
+    if x is None or not len(x):
+        raise InputError(f"{path or 'The data'} holds no inputs.")
+    if isinstance(x, Mapping):
+        x = {name: x[name] for name, _ in schema.views if name in x}
+    count = len(next(iter(x.values()), ())) if isinstance(x, Mapping) else len(x)
+    given = Dataset(x, np.zeros(count, int)).train
+    if given.x.shape[1:] != schema.shape:
+        raise InputError(
+            f"The rows have shape {tuple(given.x.shape[1:])}, but the run's {schema.shape}."
+        )
+    scale = recipe["scale"] if given.x.dtype == torch.uint8 else None
+    frame = pd.DataFrame(shown or {"row": np.arange(count)})
+    return frame, Source(given.x, given.y, scale, recipe["shift"])
+
+
+def _picture_form(schema: Schema) -> dict[str, Any]:
+    return {"kind": "images", "size": schema.shape[:0:-1], "grey": schema.shape[0] == 1}
+
+
+def _table(
+    path: Path | None, thing: Any, settings: Loading, recipe: Mapping[str, Any]
+) -> tuple[pd.DataFrame, Source]:
+    inputs, window = recipe["inputs"], recipe["window"]
+    if path is not None:
+        sheet = read_sheet(
+            path, settings.having(target=[entry["title"] for entry in inputs.values()])
+        )
+    elif isinstance(thing, pd.DataFrame):
+        sheet = sheet_of(thing, "The DataFrame")
+    else:
+        raise InputError("The run trained on a table, so give a file or a DataFrame.")
+    if lacking := [entry["title"] for name, entry in inputs.items() if name not in sheet.columns]:
+        raise InputError(
+            f"{sheet.name} lacks columns that the model needs: {', '.join(lacking[:20])}."
+        )
+    reader = Reader(sheet, settings)
+    columns = {
+        n: reader.column(n, _KINDS.get(entry["role"], "words")) for n, entry in inputs.items()
+    }
+    shown = pd.DataFrame({sheet.titles[n]: cells.to_pandas() for n, cells in sheet.columns.items()})
+    rows = np.arange(len(sheet))
+    if window:
+        marks = {role: name for role, name in recipe["marks"].items() if name in sheet.columns}
+        keys = [categories(reader.column(n, "words"))[1] for r, n in marks.items() if r != "time"]
+        times = reader.column(marks["time"]).values if "time" in marks else rows
+        series = Series.of(keys or [0 * rows], times)
+        if not len(rows := series.starts(window - 1)):
+            raise InputError(f"{sheet.name} needs {window} rows in a run, to forecast from.")
+        columns = {name: column[series.order] for name, column in columns.items()}
+        shown = shown.iloc[series.order[rows + window - 1]]
+    encoded = encoding.encode(columns, inputs)
+    return shown, source_of(encoded, torch.from_numpy(rows), torch.zeros(len(rows)), window)

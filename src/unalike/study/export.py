@@ -1,0 +1,73 @@
+"""CSV files that a spreadsheet opens safely."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unalike.core.errors import InputError
+from unalike.core.rows import Rows
+from unalike.data.federation import Federation
+from unalike.data.tables.table import Table
+from unalike.study import files
+
+_FORMULA = r"\s*[=@+\-\t\r]"
+_NUMBER = r"[+-]?[\d.,]*(?:[eE][+-]?\d+)?%?"
+
+
+def as_csv(frame: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+
+    def as_text(cells: pd.Series) -> pd.Series:
+        if cells.dtype.kind in "biufM":
+            return cells
+        cells = cells.astype("str")
+        risky = cells.str.match(_FORMULA, na=False) & ~cells.str.fullmatch(_NUMBER, na=False)
+        return cells.mask(risky, "'" + cells)
+
+    frame = frame.drop(columns=_masks(frame))
+    safe = pd.concat([as_text(cells) for _, cells in frame.items()], axis=1)
+    header = as_text(pd.Series(frame.columns, dtype="str")).tolist()
+    return str(safe.to_csv(index=False, header=header, lineterminator="\n"))
+
+
+def as_records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    return list(json.loads(frame.to_json(orient="records", date_format="iso")))
+
+
+def write_predictions(frame: pd.DataFrame, path: Path) -> None:
+    """Masks, which no cell can hold, go beside the file as one array."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if masks := _masks(frame):
+        np.save(path.with_suffix(".masks.npy"), np.stack(frame[masks[0]].tolist()))
+    files.write(path, as_csv(frame))
+
+
+def _masks(frame: pd.DataFrame) -> list[str]:
+    return [
+        name for name in frame if name == "mask" and isinstance(frame[name].iloc[0], np.ndarray)
+    ]
+
+
+def export_csv(federation: Federation, folder: Path) -> None:
+    """A file with each client's rows."""
+    data = federation.dataset
+    if data.overlap or data.train.y.ndim > 2 or data.task == "next-token":
+        raise InputError("Windows and masks cannot be exported as CSV. Leave out --export.")
+    folder.mkdir()
+    for client in range(len(federation)):
+        rows = federation.members[client]
+        frame = data.frame(rows) if isinstance(data, Table) else _flat(federation, rows)
+        name = f"client-{client:0{len(str(len(federation) - 1))}}.csv"
+        (folder / name).write_text(as_csv(frame), encoding="utf-8")
+
+
+def _flat(federation: Federation, rows: np.ndarray) -> pd.DataFrame:
+    data = federation.dataset
+    x, y = Rows(federation.encoded.train, rows).take()
+    frame = pd.DataFrame(x.flatten(1).numpy()).add_prefix("x")
+    labels = np.array(data.classes)[y.numpy()] if data.task == "classification" else y.numpy()
+    targets = pd.DataFrame(labels).add_prefix("label")
+    return frame.join(targets.set_axis(["label"], axis=1) if targets.shape[1] == 1 else targets)

@@ -1,0 +1,160 @@
+"""Score new data with the models of a run folder, and its saved encoding."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from unalike.core.errors import InputError, unknown
+from unalike.core.method import Method
+from unalike.core.model import Model
+from unalike.core.rows import Rows, Schema, Target
+from unalike.core.settings import Loading
+from unalike.data.unseen import read_unseen
+from unalike.models.choice import task_for
+from unalike.models.structured import Several
+from unalike.models.tasks import Regression, class_logits
+from unalike.study import catalogue, federations
+from unalike.study.run_folder import CLIENTS, ENCODING, EXPERIMENT, MODEL, SUMMARY, RunFolder
+from unalike.study.runs import require_again
+from unalike.study.settings import Experiment
+from unalike.study.simulation import Factory
+
+# The settings that may differ from one file to the next; the last two default to the run's.
+READING = ("columns", "encoding", "sheet", "decimal", "date_order")
+# With more classes, only the predicted one's probability is given.
+_CLASSES_SHOWN = 20
+
+
+def predict(
+    folder: str | os.PathLike[str],
+    data: Any,
+    *,
+    client: str | int | None = None,
+    model: Any = None,
+    method: Any = None,
+    **reading: Any,
+) -> pd.DataFrame:
+    """The new rows, with the shared model's predictions beside them.
+
+    Args:
+        data: A file, folder, DataFrame or array of the kind that the run trained on.
+        client: The name or number of the client whose own model to use.
+        model: The model again, if it was code; likewise `method`, if it changed the model.
+        reading: `columns`, `encoding`, `sheet`, `decimal` or `date_order`.
+    """
+    store = RunFolder.open(Path(folder))
+    if not (store.path / SUMMARY).exists():
+        raise InputError(f"{store.path} is unfinished. Finish it: unalike resume {store.path}")
+    for key in reading.keys() - set(READING):
+        raise unknown("setting", key, READING)
+    stored, record = store.read_settings()
+    given = {"method": method or "", **({} if model is None else {"model": model})}
+    needed = {"objects": [key for key in record.get("objects", ()) if key == "model"]}
+    require_again(store.path / EXPERIMENT, {"model": stored["model"]}, needed, given)
+    saved = json.loads((store.path / ENCODING).read_bytes())
+    schema = _schema(saved["schema"])
+    names = federations.names_of(data)
+    usual = {key: stored.get(key) for key in READING[-2:]}
+    stated = {key: value for key, value in reading.items() if value is not None}
+    settings = Loading.of(usual | stated | {"data": names})
+    shown, source = read_unseen(settings, None if names else data, saved["reader"], schema)
+    rows = Rows(source, np.arange(len(source)))
+    number = None if client is None else _client_number(str(client), saved["clients"])
+    blank = _blank(stored, model, method, schema, rows[np.arange(2) % len(rows)].x, number or 0)
+    module = _trained(store.path, blank, number)
+    size, kind = max(2**20 // blank.architecture.width, 1), blank.architecture.input_dtype
+    with torch.no_grad():
+        logits = torch.cat(
+            [module(rows[k : k + size].x.to(kind)) for k in range(0, len(rows), size)]
+        )
+    found = pd.DataFrame(_columns(logits.float(), schema, saved), index=shown.index)
+    return pd.concat([shown.drop(columns=found.columns, errors="ignore"), found], axis=1)
+
+
+def _schema(fields: Mapping[str, Any]) -> Schema:
+    views = tuple((name, tuple(shape)) for name, shape in fields["views"])
+    targets = tuple(Target(*target) for target in fields["targets"])
+    typed: dict[str, Any] = {"shape": tuple(fields["shape"]), "views": views, "targets": targets}
+    return Schema(**{**fields, **typed})
+
+
+def _client_number(client: str, ids: list[str]) -> int:
+    folded = [name.casefold() for name in ids]
+    if client.casefold() in folded:
+        return ids.index(client) if client in ids else folded.index(client.casefold())
+    if client.isdecimal() and int(client) < len(ids) and not any(map(str.isdecimal, ids)):
+        return int(client)
+    raise unknown("client", client, ids)
+
+
+def _blank(
+    stored: Mapping[str, Any], model: Any, method: Any, schema: Schema, sample: Tensor, client: int
+) -> Model:
+    """The client's architecture, as the run's method left it."""
+    models = Experiment.of({"model": stored["model"]}).model if model is None else model
+    listed = models if isinstance(models, list | tuple) else [models]
+    if method is None:
+        method = "+".join(catalogue.built_in_terms(stored["method"])) or "fedavg"
+    built = method if isinstance(method, Method) else catalogue.build_method(method)
+    blueprint = catalogue.blueprint_of(listed[client % len(listed)])
+    return Factory([blueprint], schema, sample, built, stored["seed"]).initial()["0"]
+
+
+def _trained(folder: Path, blank: Model, client: int | None) -> nn.Module:
+    path = folder / MODEL
+    if client is not None and ((folder / CLIENTS).exists() or not path.exists()):
+        path = folder / CLIENTS / f"{client}.safetensors"
+    if not path.exists():
+        if client is None:
+            raise InputError(
+                f"The clients of {folder} share no whole model. Choose one with --client."
+            )
+        raise InputError(
+            f"{folder} has too many clients to hold their models. Use run.client_model."
+        )
+    module = blank.to_module()
+    try:
+        module.load_state_dict(safetensors.torch.load(path.read_bytes()))
+    except (RuntimeError, safetensors.SafetensorError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{path} does not fit the model and method named: {cause}") from error
+    return module
+
+
+def _columns(logits: Tensor, schema: Schema, saved: Mapping[str, Any]) -> dict[str, Any]:
+    task, classes = task_for(schema), np.array(saved["classes"], object)
+    if isinstance(task, Several):
+        found: dict[str, Any] = {}
+        for target, own, share in task.pieces(logits):
+            if isinstance(own, Regression):
+                found[f"predicted {target.name}"] = own.values(share)[:, 0].numpy()
+            else:
+                names = np.array(saved["reader"]["targets"][target.name]["classes"], object)
+                found[f"predicted {target.name}"] = names[share.argmax(1).numpy()]
+        return found
+    if isinstance(task, Regression):
+        titles = [target.name for target in schema.targets] or range(schema.outputs)
+        keys = [f"predicted {title}" for title in titles] if schema.outputs > 1 else ["prediction"]
+        return dict(zip(keys, task.values(logits).numpy().T, strict=True))
+    if schema.task == "segmentation":
+        masks = logits.argmax(1).numpy()
+        shares = {f"share {name}": (masks == k).mean((1, 2)) for k, name in enumerate(classes)}
+        return {"mask": list(masks), **shares}
+    if schema.task == "multi-label":
+        chances = logits.sigmoid().numpy()
+        found = {"prediction": ["|".join(classes[row > 0.5]) for row in chances]}
+    else:
+        last = logits[:, -1] if schema.task == "next-token" else class_logits(logits)
+        chances = last.softmax(1)[:, : len(classes)].numpy()
+        found = {"prediction": classes[chances.argmax(1)]}
+        if len(classes) > _CLASSES_SHOWN:
+            return found | {"probability": chances.max(1)}
+    return found | {f"probability {name}": p for name, p in zip(classes, chances.T, strict=True)}
