@@ -5,12 +5,16 @@ autograd work on the stored tensors. It is the only file that uses torch's priva
 they change, the probe notices and clients train one at a time.
 """
 
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 from torch import Tensor
 from torch._C import _functorch as functorch
+
+# Where vmap has no rule it loops, and asks the user to tell torch. Its result is right all the same.
+warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented")
 
 
 class Axis:

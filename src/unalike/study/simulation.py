@@ -17,6 +17,7 @@ from unalike.core.errors import InputError
 from unalike.core.method import Method
 from unalike.core.model import Model
 from unalike.core.optimizers import OPTIMIZERS, SCHEDULES
+from unalike.core.registry import Named
 from unalike.core.rows import Rows, Schema
 from unalike.core.seeds import derive, seeded
 from unalike.core.setup import Setup, Task
@@ -176,7 +177,9 @@ def _spec(thing: Any) -> Any:
     """The spec of a typed object that text can build again; anything else as it is."""
     if isinstance(thing, Method) and not catalogue.can_build(thing):
         return thing
-    return thing.item() if isinstance(thing, np.generic) else federations.spec_of(thing) or thing
+    if isinstance(thing, Named):
+        return thing.spec or thing
+    return thing.item() if isinstance(thing, np.generic) else thing
 
 
 def _device(name: str) -> torch.device:

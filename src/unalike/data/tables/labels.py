@@ -86,7 +86,7 @@ def _target(title: str, column: Column, task: str | None) -> tuple[list[str], np
         raise InputError(f"The target {title} must hold classes or numbers, but is {column.kind}.")
     if column.kind == "number" and task is None:
         distinct = np.unique(present)
-        few = len(distinct) <= min(FEW, len(present) / 2) and not (distinct % 1).any()
+        few = len(distinct) <= np.clip(len(present) / 2, FEW / 2, FEW) and not (distinct % 1).any()
         task = "classification" if few or len(distinct) <= 2 else "regression"
     if task in ("regression", "forecasting") and column.kind != "words":
         return [], column.values
