@@ -4,14 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unalike import methods, models, optimizers, parts, skews
+    from unalike import measures, methods, models, optimizers, parts, skews
     from unalike.core.errors import InputError
     from unalike.data.dataset import Dataset
     from unalike.data.federation import Federation
     from unalike.fleet import presets as fleets
-    from unalike.measures.profile import Profile, measure
+    from unalike.measures.profile import Profile
     from unalike.study.conformance import check_method
     from unalike.study.federations import load, split
+    from unalike.study.measuring import measure
     from unalike.study.prediction import predict
     from unalike.study.runs import Run, resume, run
 
@@ -26,6 +27,7 @@ __all__ = [
     "fleets",
     "load",
     "measure",
+    "measures",
     "methods",
     "models",
     "optimizers",
@@ -38,9 +40,9 @@ __all__ = [
 ]
 
 # Names are imported on first use, so that the command line starts without torch.
-_MODULES = {name: name for name in ("methods", "models", "optimizers", "parts", "skews")} | {
-    "fleets": "fleet.presets"
-}
+_MODULES = {
+    name: name for name in ("measures", "methods", "models", "optimizers", "parts", "skews")
+} | {"fleets": "fleet.presets"}
 _HOMES = {
     "Dataset": "data.dataset",
     "Federation": "data.federation",
@@ -49,7 +51,7 @@ _HOMES = {
     "Run": "study.runs",
     "check_method": "study.conformance",
     "load": "study.federations",
-    "measure": "measures.profile",
+    "measure": "study.measuring",
     "predict": "study.prediction",
     "resume": "study.runs",
     "run": "study.runs",

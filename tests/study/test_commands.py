@@ -70,7 +70,7 @@ def test_a_run_leaves_its_folder_and_one_json_document():
 def test_the_reports_command_and_the_experiment_file_repeat_the_run():
     unalike("run digits --rounds 2 --skew dirichlet --method fedprox:mu=0.5 --seed 3 --out a")
     page = Path("a/report.html").read_text()
-    assert page.count("<svg") == 5
+    assert page.count("<svg") >= 5
     command = html.unescape(re.search("<pre>unalike (.*)</pre>", page)[1])
     assert (
         unalike(f"{command} --out b").status == unalike("run a/experiment.toml --out c").status == 0

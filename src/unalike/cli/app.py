@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` needs no torch."""
 
+import functools
 import logging
 import sys
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import typer
 import unalike
 from unalike.cli.flags import Data, Json, flags_of
 from unalike.core.errors import InputError
-from unalike.study.settings import Experiment, Splitting
+from unalike.study.settings import Experiment, Measuring, Splitting
 
 if TYPE_CHECKING:
     from unalike.study.runs import Run
@@ -67,33 +68,50 @@ def split(
 ) -> None:
     """Deal data to clients, and write a federation folder that serves as DATA anywhere."""
     from unalike.cli import output
-    from unalike.study import federation_folder, federations, files
+    from unalike.study import federation_folder, federations, files, measuring
 
     out = out or files.unused_folder("federation")
     files.check_free(out)
     federation = federations.federation_for(Splitting.of({"data": data or None, **settings}))
     profile = unalike.measure(federation)
-    federation_folder.write(federation, profile, out, export=export is not None)
+    describe = functools.partial(measuring.write, profile)
+    federation_folder.write(federation, out, describe, export=export is not None)
     if json:
-        output.document(profile.to_dict() | {"notes": federation.notes, "folder": str(out)})
+        output.document(profile.to_dict() | {"folder": str(out)})
     else:
-        output.profile(profile.to_dict(), federation.notes)
+        output.profile(profile.to_dict())
         output.say(f"Written to {out}")
 
 
 @app.command()
-@flags_of(Splitting)
-def measure(data: Data = None, json: Json = False, **settings: Any) -> None:
-    """Say how unalike the clients are."""
+@flags_of(Measuring)
+def measure(
+    data: Data = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder, for a page with pictures.")
+    ] = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Say how unalike the clients are. Of a run folder, also how evenly they took part."""
     from unalike.cli import output
-    from unalike.study import federations
+    from unalike.study import files, measuring
 
-    federation = federations.federation_for(Splitting.of({"data": data or None, **settings}))
-    profile = unalike.measure(federation).to_dict()
+    if out is not None:
+        files.check_free(out)
+    if not data:
+        raise InputError("Name the data: a set such as digits, a file or a folder.")
+    with redirect_stdout(sys.stderr):
+        profile = measuring.measure(data, settings.pop("measure"), **settings)
+    if out is not None:
+        with files.new_folder(out) as draft:
+            measuring.write(profile, draft)
     if json:
-        output.document(profile | {"notes": federation.notes})
+        output.document(profile.to_dict())
     else:
-        output.profile(profile, federation.notes)
+        output.profile(profile.to_dict())
+        if out is not None:
+            output.say(f"Pictures: {out / measuring.PAGE}")
 
 
 @app.command()

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from unalike.core.units import amount, duration, epsilon, score
+from unalike.report import words
 from unalike.study.files import as_json
 
 # Where there is no terminal to draw a bar on, the seconds between two lines of progress.
@@ -63,18 +64,14 @@ def progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
             bar.stop()
 
 
-def profile(profile: Mapping[str, Any], notes: Sequence[str] = ()) -> None:
-    for note in notes:
+def profile(profile: Mapping[str, Any]) -> None:
+    for note in profile["notes"]:
         say(note)
-    sizes, label = sorted(profile["sizes"]), profile["label"]
     say(f"{profile['clients']:,} clients, {profile['rows']:,} rows, {profile['classes']} classes")
-    distances = f"Hellinger {label['hellinger']:.3f}, Jensen-Shannon {label['jensen_shannon']:.3f}"
-    spread = f"{sizes[0]:,} to {sizes[-1]:,} rows, median {sizes[len(sizes) // 2]:,}"
-    rows = [
-        ("label", f"{label['level']:.3f}", f"p = {label['p_value']:.3f}; {distances}"),
-        ("quantity", f"{profile['quantity']['level']:.3f}", spread),
-    ]
-    table(("axis", "level", ""), rows)
+    table(("axis", "level", "p", ""), list(words.axis_rows(profile)))
+    if rows := list(words.measure_rows(profile)):
+        say()
+        table(("measure", "value", "by chance", "p"), rows)
 
 
 def summary(summary: Mapping[str, Any], folder: Path | None) -> None:

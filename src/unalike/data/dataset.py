@@ -37,12 +37,14 @@ class Encoded(NamedTuple):
 
     Attributes:
         recipe: What turns new data into such inputs, as plain values.
+        columns: For a table, each column's name and how many of an input's values it fills.
     """
 
     train: Source
     test: Source | None
     schema: Schema
     recipe: Mapping[str, Any]
+    columns: tuple[tuple[str, int], ...] = ()
 
 
 class Dataset:
@@ -146,9 +148,27 @@ class Dataset:
             )
         return self.train
 
+    @property
+    def whole(self) -> Encoded:
+        """The data under an encoding fitted on all rows: for splits and measures, not training."""
+        return self.encoded(Groups(np.arange(len(self)), np.array([0, len(self)])))
+
+    @property
+    def clock(self) -> np.ndarray | None:
+        """Each training row's time, if the data has one."""
+        return None
+
     def column(self, name: str) -> tuple[np.ndarray, list[str] | None]:
-        """A table's column for each training row: numbers, or codes and their names."""
-        raise InputError(f"Only a table has columns, such as {name!r}.")
+        """A column for each training row: numbers, or codes and their names.
+
+        The columns of an array go by their numbers.
+        """
+        x = self.train.x
+        if x.ndim != 2 or not name.isdecimal() or int(name) >= x.shape[1]:
+            raise InputError(
+                f"There is no column {name!r}: the rows are arrays of shape {self.schema.shape}."
+            )
+        return x[:, int(name)].double().numpy(), None
 
     @functools.cached_property
     def checksum(self) -> str:
@@ -170,7 +190,7 @@ class Dataset:
 
     @property
     def strata_names(self) -> list[str]:
-        return [self._levels.names[level] for level in self._first_seen]
+        return [self.levels.names[level] for level in self._first_seen]
 
     @property
     def strata_order(self) -> np.ndarray:
@@ -179,20 +199,20 @@ class Dataset:
 
     def strata_of(self, y: Tensor) -> np.ndarray:
         """The stratum of each of these targets; -1 for a class that no training row has."""
-        lookup = np.full(len(self._levels.names), -1)
+        lookup = np.full(len(self.levels.names), -1)
         lookup[self._first_seen] = np.arange(len(self._first_seen))
-        return np.asarray(lookup[self._levels.of(y)])
+        return np.asarray(lookup[self.levels.of(y)])
 
     def _content(self) -> list[Tensor]:
         return [t for s in (self.train, self.test) if s is not None for t in (s.x, s.y)]
 
     @functools.cached_property
-    def _levels(self) -> Levels:
+    def levels(self) -> Levels:
         return Levels(self.task, self.classes, self.train.y)
 
     @functools.cached_property
     def _first_seen(self) -> np.ndarray:
-        levels, first = np.unique(self._levels.of(self.train.y), return_index=True)
+        levels, first = np.unique(self.levels.of(self.train.y), return_index=True)
         return np.asarray(levels[np.argsort(first)])
 
 

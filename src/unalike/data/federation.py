@@ -13,7 +13,8 @@ import torch
 from unalike.core.errors import InputError
 from unalike.core.rows import Rows, Source
 from unalike.core.seeds import generator
-from unalike.data.dataset import Dataset, Encoded, Natural
+from unalike.data.altered import Alteration, Altered, Change, Setting, made_ready
+from unalike.data.dataset import Dataset, Encoded
 from unalike.data.groups import Groups
 from unalike.data.holdout import deal_like, hold_out
 
@@ -30,6 +31,9 @@ class Federation:
         folder: The federation folder that it was read from, if any.
         names: The clients' names, if they are natural ones.
         notes: What reading the data found, and what the split had to repair.
+        alterations: What changes each client's view of its rows, with randomness from `seed`.
+        context: Each row's "time" or "place", where the split went by one.
+        vertical: Whether clients hold different columns of the same rows.
     """
 
     dataset: Dataset
@@ -42,6 +46,10 @@ class Federation:
     folder: Path | None = None
     names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    alterations: tuple[Alteration, ...] = ()
+    seed: int = 0
+    context: Mapping[str, np.ndarray] = field(default_factory=dict)
+    vertical: bool = False
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     @classmethod
@@ -74,20 +82,6 @@ class Federation:
             )
         return cls(dataset=data, members=members, train=train, test=test, notes=data.notes)
 
-    @classmethod
-    def natural(
-        cls, data: Dataset, natural: Natural, *, test_fraction: float, seed: int
-    ) -> "Federation":
-        """The clients that the data itself names."""
-        ids, owners, test_owners = natural
-        members = Groups.of(np.arange(len(data)), owners, len(ids))
-        made = replace(
-            cls.of(data, members, test_fraction=test_fraction, seed=seed), names=tuple(ids)
-        )
-        if test_owners is None:
-            return made
-        return replace(made, test=Groups.of(np.arange(len(test_owners)), test_owners, len(ids)))
-
     def __len__(self) -> int:
         return len(self.members)
 
@@ -105,27 +99,69 @@ class Federation:
             raise InputError(f"There is no client {client}: they count from 0 to {len(self) - 1}.")
         return self.train[client].copy()
 
-    def training_rows(self, client: int) -> Rows:
-        return Rows(self.sources[0], self.train[client])
+    def training_rows(self, client: int, round: int | None = None) -> Rows:
+        """All of a client's training rows, or those that it has in a round."""
+        rows = self.train[client]
+        for change in self.changes if round is not None else ():
+            rows = change.holds(client, round or 1, rows)
+        return self._seen(self.sources[0], rows, client)
 
     def test_rows(self, client: int) -> Rows:
-        return Rows(self.sources[1], self.test[client])
+        return self._seen(self.sources[1], self.test[client], client)
+
+    def validation_rows(self, client: int) -> Rows:
+        assert self.validation is not None
+        return self._seen(self.sources[0], self.validation[client], client)
 
     @property
     def pooled(self) -> Rows:
         """All training rows, in an order that does not depend on the split."""
-        return Rows(self.sources[0], np.sort(self.train.rows))
+        order = np.argsort(self.train.rows, kind="stable")
+        return self._seen(self.sources[0], self.train.rows[order], self.train.owners[order])
 
-    @functools.cached_property
+    def described(self) -> tuple[Encoded, Rows]:
+        """All `members` as their clients see them, in that order, for measures and exports."""
+        encoded = self.dataset.whole
+        source = encoded.train
+        if self.alterations:
+            changes, schema = made_ready(self.alterations, self._setting(encoded))
+            source, encoded = (
+                Altered.of(source, changes, training=True),
+                encoded._replace(schema=schema),
+            )
+        return encoded, self._seen(source, self.members.rows, self.members.owners)
+
+    @property
     def encoded(self) -> Encoded:
         """The data as a model takes it, under an encoding fitted on the training rows."""
-        return self.dataset.encoded(self.train)
+        return self._ready[0]
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        return self._ready[1]
 
     @functools.cached_property
     def sources(self) -> tuple[Source, Source]:
         """Where training rows and test rows are stored, on the federation's device."""
-        train, test = self.encoded.train.to(self.device), self.encoded.test
-        return train, train if test is None else test.to(self.device)
+        train = self.encoded.train.to(self.device)
+        test = train if self.encoded.test is None else self.encoded.test.to(self.device)
+        if not self.changes:
+            return train, test
+        return Altered.of(train, self.changes, training=True), Altered.of(
+            test, self.changes, training=False
+        )
+
+    @functools.cached_property
+    def _ready(self) -> tuple[Encoded, tuple[Change, ...]]:
+        encoded = self.dataset.encoded(self.train)
+        changes, schema = made_ready(self.alterations, self._setting(encoded))
+        return encoded._replace(schema=schema), changes
+
+    def _setting(self, encoded: Encoded) -> Setting:
+        return Setting(self.dataset, encoded, len(self), (self.seed, "alterations"))
+
+    def _seen(self, source: Source, rows: np.ndarray, owners: np.ndarray | int) -> Rows:
+        return Rows(source, rows + owners * len(source) if self.alterations else rows)
 
     @functools.cached_property
     def checksum(self) -> str:
@@ -161,6 +197,8 @@ class Federation:
             source = public.encoded_like(made.encoded).to(device)
             rows: Rows | None = Rows(source, np.arange(len(source)))
         else:
-            rows = None if given is None else Rows(made.sources[0], np.sort(given.rows))
+            stored = made.sources[0]
+            plain = stored.plain if isinstance(stored, Altered) else stored
+            rows = None if given is None else Rows(plain, np.sort(given.rows))
         object.__setattr__(made, "public", rows)
         return made

@@ -13,7 +13,7 @@ from typing import Any, Self
 from torch import Tensor
 from torch._C import _functorch as functorch
 
-# Where vmap has no rule it loops, and asks the user to tell torch. Its result is right all the same.
+# Where vmap has no rule it loops, and warns. Its result is right all the same.
 warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented")
 
 

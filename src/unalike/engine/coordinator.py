@@ -48,7 +48,10 @@ class Coordinator:
         pooled: Rows | None,
     ) -> None:
         self.assembly, self.setup, self.backend, self.devices = assembly, setup, backend, devices
-        self.kept = ServerState(models={name: m.having() for name, m in setup.models.items()})
+        self.kept = ServerState(
+            models={name: model.having() for name, model in setup.models.items()},
+            attended=np.zeros(setup.clients, np.int32),
+        )
         self.tally = Tally()
         self.observing = False
         self.trainer = Trainer(setup)
@@ -163,7 +166,7 @@ class Coordinator:
 
     def accept(self, replies: Replies) -> None:
         self.backend.settle(replies.clients, [reply.client for reply in replies.failed])
-        self.tally.accepted += len(replies)
+        self.kept.attended[replies.clients] += 1
         if replies.carry(LOSS.name):
             losses = replies.sum(LOSS.name)
             self.log_loss(float(losses.mean["loss"]), losses.weight)

@@ -22,9 +22,11 @@ class ServerState:
     Attributes:
         spoiled: How many updates have been rejected as not finite since one was last accepted.
         learned: Whether any training has ever counted.
+        attended: How many of each client's updates have been accepted.
     """
 
     models: dict[str, Model]
+    attended: np.ndarray
     round: int = 0
     now: float = 0.0
     parts: Scopes = field(default_factory=dict)
@@ -52,7 +54,6 @@ class Tally:
     bytes_down: int = 0
     loss_sum: float = 0.0
     loss_weight: float = 0.0
-    accepted: int = 0
     dropped: list[dict[str, Any]] = field(default_factory=list)
     exchanges: int = 0
     memories: Scopes = field(default_factory=dict)

@@ -96,7 +96,7 @@ class Worker:
             round=request.round,
             visit=call.visit,
             setup=self.setup,
-            data=self.federation.training_rows(call.client),
+            data=self.federation.training_rows(call.client, request.round),
             inbox=call.message,
             group=call.group,
             trainer=self.trainer,

@@ -1,14 +1,9 @@
 """Measures of a table of counts, with a row for each client. All are linear in the clients."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 from scipy.special import entr, gammaln
-
-from unalike.core.registry import Registry
-
-MEASURES: Registry[Callable[[np.ndarray], float]] = Registry("measure")
 
 
 def entropy(counts: np.ndarray) -> np.ndarray:
@@ -75,23 +70,9 @@ def mean_jensen_shannon(table: np.ndarray) -> float:
     return math.sqrt(max(divergence, 0) / math.log2(len(table)))
 
 
-@MEASURES.register(family="levels")
-def level() -> Callable[[np.ndarray], float]:
-    """Each axis's headline, from 0 on an IID split to 1.
-
-    For labels it is (I − E[I]) / (H − E[I]): the share of a label's entropy that knowing the client
-    removes, corrected for chance. For quantity it is the Gini coefficient of sizes, times K/(K−1).
-    """
-    return label_level
-
-
-@MEASURES.register(family="distances", paper="Jimenez et al., 2024")
-def hellinger() -> Callable[[np.ndarray], float]:
-    """The root mean square of the Hellinger distances between clients' label mixes."""
-    return mean_hellinger
-
-
-@MEASURES.register(family="distances", paper="Jimenez et al., 2024")
-def jensen_shannon() -> Callable[[np.ndarray], float]:
-    """The Jensen-Shannon distance of all clients' label mixes, scaled to [0, 1]."""
-    return mean_jensen_shannon
+def shuffled_table(table: np.ndarray, draw: np.random.Generator) -> np.ndarray:
+    """The table after dealing the same rows at random to clients of the same sizes."""
+    clients, width = table.shape
+    starts = np.repeat(np.arange(clients) * width, table.sum(1))
+    classes = draw.permutation(np.repeat(np.arange(width), table.sum(0)))
+    return np.bincount(starts + classes, minlength=table.size).reshape(table.shape)

@@ -1,35 +1,68 @@
 """A federation's profile."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from unalike.core.errors import InputError
-from unalike.core.seeds import generator
-from unalike.data.federation import Federation
-from unalike.measures import counts
-
-PERMUTATIONS = 199
+from unalike.measures import levels
+from unalike.measures.evidence import Evidence, Measure, Result, Unavailable
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Profile:
-    """How unalike the clients are.
+    """How unalike the clients are. Each axis is computed when it is first asked for.
 
     Attributes:
-        table: The rows of each class (columns) that each client (rows) has.
+        measures: The further measures that were asked for, by name.
     """
 
-    ids: list[str]
-    class_names: list[str]
-    table: np.ndarray
-    label: dict[str, float]
-    quantity: dict[str, float]
+    _evidence: Evidence
+    measures: dict[str, Result]
+
+    @classmethod
+    def of(cls, evidence: Evidence, wanted: Mapping[str, Measure], *, lenient: bool) -> "Profile":
+        """If `lenient`, a measure that the data does not allow is left out."""
+        found = {}
+        for name, measure in wanted.items():
+            try:
+                found[name] = measure.take(evidence)
+            except Unavailable as error:
+                if not lenient:
+                    raise Unavailable(f"{name}: {error}") from None
+        return cls(evidence, found)
 
     def __repr__(self) -> str:
-        levels = f"label {self.label['level']:.3f}, quantity {self.quantity['level']:.3f}"
-        return f"Profile({len(self.ids):,} clients; {levels})"
+        shown = ", ".join(f"{axis} {found['level']:.3f}" for axis, found in self.axes.items())
+        return f"Profile({len(self.ids):,} clients; {shown})"
+
+    @property
+    def ids(self) -> list[str]:
+        return self._evidence.federation.ids
+
+    @property
+    def table(self) -> np.ndarray:
+        """The rows of each class (columns) that each client (rows) has."""
+        return self._evidence.table
+
+    @cached_property
+    def label(self) -> dict[str, Any]:
+        return levels.label_axis(self.table)
+
+    @cached_property
+    def quantity(self) -> dict[str, Any]:
+        return levels.quantity_axis(self._evidence.sizes)
+
+    @property
+    def feature(self) -> dict[str, Any]:
+        return self.axes["feature"]
+
+    @cached_property
+    def axes(self) -> dict[str, dict[str, Any]]:
+        """Every axis that the data has, and `combined`."""
+        return levels.levels(self._evidence)
 
     def to_dict(self) -> dict[str, Any]:
         """The profile as plain values, ready for JSON."""
@@ -37,41 +70,12 @@ class Profile:
             "format": 1,
             "clients": len(self.ids),
             "rows": int(self.table.sum()),
-            "classes": len(self.class_names),
+            "classes": self.table.shape[1],
             "ids": self.ids,
             "sizes": self.table.sum(1).tolist(),
-            "label": self.label,
-            "quantity": self.quantity,
-            "class_names": self.class_names,
+            **self.axes,
+            "measures": self.measures,
+            "class_names": self._evidence.class_names,
             "counts": self.table.tolist(),
+            "notes": list(self._evidence.federation.notes),
         }
-
-
-def measure(federation: Federation) -> Profile:
-    """Measure all of each client's rows, less those of an official test split."""
-    if not isinstance(federation, Federation):
-        raise InputError("measure takes a Federation: call split on the data first.")
-    data, members = federation.dataset, federation.members
-    strata, width = data.strata[members.rows], len(data.strata_names)
-    cells = members.owners * width
-
-    def tabulate(strata: np.ndarray) -> np.ndarray:
-        return np.bincount(cells + strata, minlength=len(members) * width).reshape(-1, width)
-
-    table, draw = tabulate(strata), generator("permutations")
-    shuffled = [counts.information(tabulate(draw.permutation(strata))) for _ in range(PERMUTATIONS)]
-    as_large = np.count_nonzero(np.array(shuffled) >= counts.information(table) - 1e-12)
-    label = {
-        "level": counts.label_level(table),
-        "p_value": (1 + int(as_large)) / (1 + PERMUTATIONS),
-        "hellinger": counts.mean_hellinger(table),
-        "jensen_shannon": counts.mean_jensen_shannon(table),
-    }
-    held = [stratum for stratum in data.strata_order if table[:, stratum].any()]
-    return Profile(
-        ids=federation.ids,
-        class_names=[data.strata_names[stratum] for stratum in held],
-        table=table[:, held],
-        label=label,
-        quantity={"level": counts.quantity_level(members.sizes)},
-    )

@@ -30,17 +30,36 @@ def styled() -> Any:
     return matplotlib.rc_context(_STYLE)
 
 
-def split(profile: Mapping[str, Any]) -> str:
-    """Each client's mix of classes."""
-    counts = np.array(profile["counts"])
+def mixes(counts: np.ndarray, names: Sequence[str], classes: Sequence[str], kind: str) -> str:
+    """The mix of classes of each client or period."""
     shown = np.unique(np.linspace(0, len(counts) - 1, MAX_CLIENTS_DRAWN).astype(int))
-    mixes = counts[shown] / counts[shown].sum(1, keepdims=True)
+    shares = counts[shown] / counts[shown].sum(1, keepdims=True)
     axes = _axes()
-    image = axes.imshow(mixes.T, aspect="auto", cmap="Blues", vmin=0, interpolation="none")
-    axes.figure.colorbar(image, label="share of the client's rows")
-    _name_ticks(axes.xaxis, [profile["ids"][k] for k in shown], most=10)
-    _name_ticks(axes.yaxis, profile["class_names"], most=MAX_NAMES)
-    axes.set_xlabel("client" if len(shown) == len(counts) else f"{len(shown)} of the clients")
+    image = axes.imshow(shares.T, aspect="auto", cmap="Blues", vmin=0, interpolation="none")
+    axes.figure.colorbar(image, label=f"share of the {kind}'s rows")
+    _name_ticks(axes.xaxis, [names[k] for k in shown], most=10 if max(map(len, names)) < 5 else 4)
+    _name_ticks(axes.yaxis, classes, most=MAX_NAMES)
+    axes.set_xlabel(kind if len(shown) == len(counts) else f"{len(shown)} of the {kind}s")
+    return _svg(axes)
+
+
+def scatter(places: np.ndarray, names: Mapping[int, str]) -> str:
+    axes = _axes()
+    shown = np.union1d(np.linspace(0, len(places) - 1, 1000).astype(int), list(names)).astype(int)
+    axes.scatter(places[shown, 0], places[shown, 1], s=18, alpha=0.7, linewidths=0)
+    for client, name in names.items():
+        axes.annotate(name[:14], places[client], (3, 3), textcoords="offset points", fontsize=8)
+    axes.set(xlabel="Hellinger distance", ylabel="Hellinger distance")
+    axes.set_aspect("equal", "datalim")
+    axes.margins(0.15)
+    return _svg(axes)
+
+
+def bars(values: Mapping[str, float], label: str) -> str:
+    axes = _axes()
+    axes.barh(range(len(values)), list(values.values()), tick_label=[name[:20] for name in values])
+    axes.invert_yaxis()
+    axes.set_xlabel(label)
     return _svg(axes)
 
 

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from unalike.core.errors import InputError
-from unalike.core.units import amount, duration, epsilon, score
 from unalike.report import figures
+from unalike.report.profile import section
+from unalike.report.templating import fill
 
 
 def render(folder: Path) -> str:
@@ -31,10 +30,9 @@ def render(folder: Path) -> str:
     settings.pop("format", None)
     with figures.styled():
         learning = list(_learning(history, clients if summary else None))
-        split = list(_split(profile)) if profile else []
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("unalike.report"), autoescape=True)
-    environment.filters.update(amount=amount, duration=duration, epsilon=epsilon, score=score)
-    return environment.get_template("run.html").render(
+        profile = section(profile) if profile else None
+    return fill(
+        "run.html",
         settings=settings,
         versions=record.get("versions", {}),
         summary=summary,
@@ -42,7 +40,6 @@ def render(folder: Path) -> str:
         dropped=sum(len(entry.get("dropped", ())) for entry in history),
         profile=profile,
         learning=learning,
-        split=split,
         command=None if record.get("objects") else command(settings),
     )
 
@@ -75,8 +72,3 @@ def _learning(history: list[dict[str, Any]], clients: Any) -> Iterator[tuple[str
     each = [value for value in (clients or {}).get("scores", ()) if value is not None]
     if scored is not None and each:
         yield "Each client, on its own test rows", figures.ranked(each, next(iter(scored)))
-
-
-def _split(profile: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "Which classes each client holds", figures.split(profile)
-    yield "How many rows each client holds", figures.ranked(profile["sizes"], "rows")

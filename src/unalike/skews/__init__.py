@@ -1,5 +1,77 @@
-"""Ways to deal a data set to clients, for `split`."""
+"""Ways to deal a data set to clients, for `split`. Join them with `+`."""
 
-from unalike.skews.labels import dirichlet, iid, pathological, shards
+from unalike.skews.alterations.drift import drift
+from unalike.skews.alterations.images import corrupt, rotate
+from unalike.skews.alterations.inputs import (
+    affine,
+    feature_noise,
+    modality,
+    partial_features,
+    sparsity,
+    vertical,
+)
+from unalike.skews.alterations.targets import concept, label_noise, task
+from unalike.skews.features import cluster, feature, hist_dirichlet, natural, spatial, temporal
+from unalike.skews.labels import (
+    archetypes,
+    dirichlet,
+    dominant,
+    generator,
+    iid,
+    label,
+    long_tail,
+    pathological,
+    percent,
+    shards,
+    step,
+)
+from unalike.skews.sizes import (
+    exponential,
+    linear,
+    lognormal,
+    min_size_dirichlet,
+    power_law,
+    quantity,
+    quantity_dirichlet,
+    square,
+)
 
-__all__ = ["dirichlet", "iid", "pathological", "shards"]
+__all__ = [
+    "affine",
+    "archetypes",
+    "cluster",
+    "concept",
+    "corrupt",
+    "dirichlet",
+    "dominant",
+    "drift",
+    "exponential",
+    "feature",
+    "feature_noise",
+    "generator",
+    "hist_dirichlet",
+    "iid",
+    "label",
+    "label_noise",
+    "linear",
+    "lognormal",
+    "long_tail",
+    "min_size_dirichlet",
+    "modality",
+    "natural",
+    "partial_features",
+    "pathological",
+    "percent",
+    "power_law",
+    "quantity",
+    "quantity_dirichlet",
+    "rotate",
+    "shards",
+    "sparsity",
+    "spatial",
+    "square",
+    "step",
+    "task",
+    "temporal",
+    "vertical",
+]

@@ -1,22 +1,68 @@
-"""Skews that assign rows by their label."""
+"""Skews that assign rows by their label. Each gives the counts by client and class."""
 
+import re
 from typing import Literal
 
 import numpy as np
 
-from unalike.core.errors import InputError
-from unalike.core.options import Count, Positive
-from unalike.skews.skew import SKEWS, Skew, apportion, by_counts
+from unalike.core.errors import InputError, unknown
+from unalike.core.options import Count, Positive, Share
+from unalike.measures import counts as measured
+from unalike.skews import fitting
+from unalike.skews.dealing import even_sizes
+from unalike.skews.fitting import apportion
+from unalike.skews.skew import MIN_SIZE, SKEWS, Deal, Skew, log_dirichlet, tabulate
+
+TOLERANCE = 0.02
 
 
 @SKEWS.register(family="label")
-def iid(min_size: Count = 2) -> Skew:
+def iid(min_size: Count = MIN_SIZE) -> Skew:
     """Shuffle the rows and deal them evenly."""
 
-    def assign(strata: np.ndarray, clients: int, draw: np.random.Generator) -> np.ndarray:
-        return draw.permutation(len(strata)) % clients
+    def table(deal: Deal) -> np.ndarray:
+        owners = deal.draw.permutation(np.repeat(np.arange(deal.clients), even_sizes(deal)))
+        return tabulate(owners, deal.strata, deal.clients)
 
-    return Skew(assign=assign, min_size=min_size)
+    return Skew(label=table, min_size=min_size)
+
+
+@SKEWS.register(family="label")
+def label(
+    level: Share | None = None,
+    hellinger: Share | None = None,
+    jensen_shannon: Share | None = None,
+    min_size: Count = MIN_SIZE,
+) -> Skew:
+    """Reach a label `level` (0.5 by default), or a `hellinger` or `jensen_shannon` distance.
+
+    Clients have equal sizes, unless a quantity skew is joined to it. A random affinity of clients
+    for classes is fitted to both margins, and made steeper until the value is reached.
+    """
+    given = {"level": level, "hellinger": hellinger, "jensen_shannon": jensen_shannon}
+    (name, wanted), *others = [(k, v) for k, v in given.items() if v is not None] or [
+        ("level", 0.5)
+    ]
+    if others:
+        raise InputError(f"label takes one value to reach, not both {name} and {others[0][0]}.")
+
+    def table(deal: Deal) -> np.ndarray:
+        sizes, totals = even_sizes(deal), deal.totals
+        affinity = deal.draw.normal(size=(deal.clients, len(totals)))
+        chance = measured.chance_information(sizes[held := sizes > 0], totals)
+        room = max(float(measured.entropy(totals)) - chance, 1e-9)
+        readings = {
+            "level": lambda table: (measured.information(table[held]) - chance) / room,
+            "hellinger": lambda table: measured.mean_hellinger(table[held]),
+            "jensen_shannon": lambda table: measured.mean_jensen_shannon(table[held]),
+        }
+
+        def make(strength: float) -> np.ndarray:
+            return fitting.skewed(affinity, sizes, totals, strength)
+
+        return fitting.dial(make, readings[name], wanted, f"label:{name}", TOLERANCE)
+
+    return Skew(label=table, min_size=min_size)
 
 
 @SKEWS.register(family="label", paper="Yurochkin et al., 2019; Hsu et al., 2019")
@@ -24,7 +70,7 @@ def dirichlet(
     alpha: Positive = 0.5,
     by: Literal["class", "client"] = "class",
     balance: bool = False,
-    min_size: Count = 2,
+    min_size: Count = MIN_SIZE,
 ) -> Skew:
     """Share each class over the clients by a draw from Dir(alpha); a smaller alpha skews more.
 
@@ -35,73 +81,190 @@ def dirichlet(
     if balance and by == "client":
         raise InputError("dirichlet: balance applies to by=class; by=client has equal sizes.")
 
-    def assign(strata: np.ndarray, clients: int, draw: np.random.Generator) -> np.ndarray:
-        totals = np.bincount(strata)
+    def table(deal: Deal) -> np.ndarray:
+        totals, clients, draw = deal.totals, deal.clients, deal.draw
         if by == "client":
-            mixes = log_dirichlet(np.tile(alpha * totals / len(strata), (clients, 1)), draw)
-            return by_counts(strata, _fill(mixes, totals, draw), draw)
+            mixes = log_dirichlet(np.tile(alpha * totals / totals.sum(), (clients, 1)), draw)
+            return _fill(mixes, even_sizes(deal), totals, draw)
         counts = np.zeros((clients, len(totals)), np.int64)
         sizes = np.zeros(clients, np.int64)
         for stratum, total in enumerate(totals):
             logs = log_dirichlet(np.full(clients, alpha), draw)
             if balance:
-                logs[sizes >= len(strata) / clients] = -np.inf
+                logs[sizes >= totals.sum() / clients] = -np.inf
             counts[:, stratum] = apportion(np.exp(logs - logs.max()), total)
             sizes += counts[:, stratum]
-        return by_counts(strata, counts, draw)
+        return counts
 
-    return Skew(assign=assign, min_size=min_size)
+    return Skew(label=table, min_size=min_size)
+
+
+@SKEWS.register(family="label")
+def generator(
+    min_rows: Count = 10, max_rows: Count = 100, classes: Count = 2, min_size: Count = MIN_SIZE
+) -> Skew:
+    """Each client draws `classes` classes, a size in the range, and uniform weights for them.
+
+    It samples: rows that nobody draws are left out, and a class that runs out is shared.
+    """
+    if min_rows > max_rows:
+        raise InputError(f"generator: min_rows is {min_rows}, above max_rows, {max_rows}.")
+
+    def table(deal: Deal) -> np.ndarray:
+        draw, shape = deal.draw, (deal.clients, _enough_classes("generator", deal, classes))
+        held = draw.random(shape).argsort(1) < classes
+        weights = draw.random(shape) * held
+        sizes = draw.integers(min_rows, max_rows + 1, deal.clients)
+        first = held * (sizes >= classes)[:, None]
+        counts = first + draw.multinomial(
+            sizes - first.sum(1), weights / weights.sum(1, keepdims=True)
+        )
+        for stratum in (short := np.flatnonzero(counts.sum(0) > deal.totals)):
+            counts[:, stratum] = apportion(counts[:, stratum], deal.totals[stratum])
+        if len(short):
+            deal.notes.append(f"{len(short)} classes ran out, so their holders got fewer rows.")
+        return np.asarray(counts)
+
+    return Skew(label=table, min_size=min_size)
+
+
+@SKEWS.register(family="label")
+def percent(noniid: Share = 0.5, min_size: Count = MIN_SIZE) -> Skew:
+    """A share `noniid` of the rows is sorted by label and dealt in blocks, the rest at random."""
+
+    def table(deal: Deal) -> np.ndarray:
+        strata, sizes = deal.draw.permutation(deal.strata), even_sizes(deal)
+        blocks = apportion(sizes, cut := round(noniid * len(strata)))
+        owners = np.repeat(np.tile(np.arange(deal.clients), 2), np.append(blocks, sizes - blocks))
+        return tabulate(owners, np.append(np.sort(strata[:cut]), strata[cut:]), deal.clients)
+
+    return Skew(label=table, min_size=min_size)
+
+
+@SKEWS.register(family="label")
+def dominant(ratio: Share = 0.8, min_size: Count = MIN_SIZE) -> Skew:
+    """A share `ratio` of a client's rows is of its own class, and the rest even over the others.
+
+    Clients have equal sizes, as large as the scarcest class allows; other rows are left out.
+    """
+
+    def table(deal: Deal) -> np.ndarray:
+        classes = _enough_classes("dominant", deal, 2)
+        own = np.arange(deal.clients)[:, None] % classes == np.arange(classes)
+        mixes = np.where(own, ratio, (1 - ratio) / (classes - 1))
+        size = int(np.min(deal.totals / np.maximum(mixes.sum(0), 1e-9)) + 1e-6)
+        sizes = np.full(deal.clients, size)
+        totals = np.minimum(apportion(mixes.sum(0), size * deal.clients), deal.totals)
+        return fitting.rounded(fitting.balanced(mixes, sizes, totals), sizes, totals)
+
+    return Skew(label=table, min_size=min_size)
+
+
+@SKEWS.register(family="label")
+def long_tail(alpha: Share = 0.8, min_size: Count = MIN_SIZE) -> Skew:
+    """Each class has a client that gets a share `alpha` of it; the others share the rest evenly.
+
+    With more clients than classes, several divide that share. With fewer, a client has several.
+    """
+
+    def table(deal: Deal) -> np.ndarray:
+        period = min(deal.clients, len(deal.totals))
+        own = np.arange(deal.clients)[:, None] % period == np.arange(len(deal.totals)) % period
+        rest = (1 - alpha) / np.maximum((~own).sum(0), 1)
+        return _shared_out(np.where(own, alpha / own.sum(0) + 1e-12, rest), deal)
+
+    return Skew(label=table, min_size=min_size)
 
 
 @SKEWS.register(family="label", paper="McMahan et al., 2017")
-def shards(per_client: Count = 2, min_size: Count = 2) -> Skew:
+def shards(per_client: Count = 2, min_size: Count = MIN_SIZE) -> Skew:
     """Sort the rows by label, cut them into equal shards, and deal each client `per_client`."""
 
-    def assign(strata: np.ndarray, clients: int, draw: np.random.Generator) -> np.ndarray:
-        count, rows = clients * per_client, len(strata)
+    def table(deal: Deal) -> np.ndarray:
+        count, rows = deal.clients * per_client, len(deal.strata)
         if count > rows:
             raise InputError(f"shards: {rows:,} rows cannot be cut into {count:,} shards.")
-        owners = np.empty(rows, np.int64)
-        holders = draw.permutation(count) % clients
-        owners[np.lexsort((draw.random(rows), strata))] = holders[np.arange(rows) * count // rows]
-        return owners
+        holders = deal.draw.permutation(count) % deal.clients
+        return tabulate(
+            holders[np.arange(rows) * count // rows], np.sort(deal.strata), deal.clients
+        )
 
-    return Skew(assign=assign, min_size=min_size)
+    return Skew(label=table, min_size=min_size)
 
 
 @SKEWS.register(family="label", paper="Li et al., 2022")
-def pathological(classes: Count = 1, min_size: Count = 2) -> Skew:
+def pathological(classes: Count = 1, min_size: Count = MIN_SIZE) -> Skew:
     """Each client holds exactly `classes` classes; a class is divided evenly among its holders."""
 
-    def assign(strata: np.ndarray, clients: int, draw: np.random.Generator) -> np.ndarray:
-        totals = np.bincount(strata)
-        if classes > len(totals):
-            raise InputError(f"pathological: the data has {len(totals)} classes, not {classes}.")
-        seats = _seats(totals, clients, classes, draw)
-        held = np.zeros((clients, len(totals)), bool)
-        load = np.zeros(clients)
+    def table(deal: Deal) -> np.ndarray:
+        held = np.zeros((deal.clients, _enough_classes("pathological", deal, classes)), bool)
+        seats, load = _seats(deal.totals, deal.clients, classes, deal.draw), np.zeros(deal.clients)
         for stratum in np.argsort(-seats, kind="stable"):
             # Those with the fewest classes so far take the next, so that all end with as many.
-            holders = np.argsort(load + draw.random(clients))[: seats[stratum]]
+            holders = np.argsort(load + deal.draw.random(deal.clients))[: seats[stratum]]
             held[holders, stratum] = True
             load[holders] += 1
-        counts = np.zeros(held.shape, np.int64)
-        for stratum in np.flatnonzero(seats):
-            counts[:, stratum] = apportion(held[:, stratum].astype(float), totals[stratum])
-        return by_counts(strata, counts, draw)
+        return _shared_out(held, deal)
 
-    return Skew(assign=assign, min_size=min_size)
+    return Skew(label=table, min_size=min_size)
 
 
-def log_dirichlet(alpha: np.ndarray, draw: np.random.Generator) -> np.ndarray:
-    """The logarithm of a Dirichlet draw, up to a constant. It cannot underflow at a tiny alpha."""
-    return np.log(draw.gamma(alpha + 1)) - draw.exponential(size=alpha.shape) / alpha
+@SKEWS.register(family="label")
+def archetypes(groups: Count | str = 2, per_client: Count = 1, min_size: Count = MIN_SIZE) -> Skew:
+    """Classes form disjoint groups, and each client draws from `per_client` of them, in turn.
+
+    `groups` is their number, or the classes of each, as in '0,1;2,3'.
+    """
+
+    def table(deal: Deal) -> np.ndarray:
+        names = [name.casefold() for name in deal.data.strata_names]
+        if str(groups).isdecimal():
+            count = max(int(groups), 1)
+            group_of = deal.draw.permutation(_enough_classes("archetypes", deal, count)) % count
+        else:
+            lists, group_of = re.split("[;|]", str(groups)), np.full(len(names), -1)
+            count = len(lists)
+            for group, listed in enumerate(lists):
+                for name in listed.casefold().split(","):
+                    if name.strip() not in names:
+                        raise unknown("class", name.strip(), names)
+                    if group_of[place := names.index(name.strip())] >= 0:
+                        raise InputError(f"archetypes: the class {name} is in two groups.")
+                    group_of[place] = group
+        ahead = (group_of - np.arange(deal.clients)[:, None]) % count
+        return _shared_out((ahead < per_client) & (group_of >= 0), deal)
+
+    return Skew(label=table, min_size=min_size)
 
 
-def _fill(log_mixes: np.ndarray, totals: np.ndarray, draw: np.random.Generator) -> np.ndarray:
-    """Counts for clients of equal size that draw from their mixes, among the classes left."""
-    clients = len(log_mixes)
-    room = apportion(np.ones(clients), totals.sum())
+@SKEWS.register(family="label")
+def step(major: Count = 2, alpha: Positive = 10.0, min_size: Count = MIN_SIZE) -> Skew:
+    """Each client has `major` classes, of which it gets `alpha` times as many rows as of others."""
+
+    def table(deal: Deal) -> np.ndarray:
+        classes = _enough_classes("step", deal, major)
+        ahead = (np.arange(classes) - major * np.arange(deal.clients)[:, None]) % classes
+        return _shared_out(np.where(ahead < major, alpha, 1.0), deal)
+
+    return Skew(label=table, min_size=min_size)
+
+
+def _enough_classes(name: str, deal: Deal, wanted: int) -> int:
+    if wanted > len(deal.totals):
+        raise InputError(f"{name}: the data has {len(deal.totals)} classes, not {wanted}.")
+    return len(deal.totals)
+
+
+def _shared_out(weights: np.ndarray, deal: Deal) -> np.ndarray:
+    """Each class divided by its column of weights; one with none goes to nobody."""
+    totals = deal.totals * weights.any(0)
+    return fitting.by_columns(weights / np.maximum(weights.sum(0), 1e-300) * totals, totals)
+
+
+def _fill(
+    log_mixes: np.ndarray, room: np.ndarray, totals: np.ndarray, draw: np.random.Generator
+) -> np.ndarray:
+    """Counts for clients of these sizes that draw from their mixes, among the classes left."""
     counts, left = np.zeros(log_mixes.shape, np.int64), totals.copy()
     for _ in totals:  # each pass fills every client or uses up a class
         if not room.any():

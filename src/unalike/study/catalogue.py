@@ -21,7 +21,7 @@ from unalike.core.registry import Entry, Registry, describe
 from unalike.data.augment import AUGMENTATIONS
 from unalike.data.named import DATASETS
 from unalike.fleet.presets import FLEETS
-from unalike.measures.counts import MEASURES
+from unalike.measures.evidence import MEASURES
 from unalike.models.zoo import MODELS, Blueprint
 from unalike.skews.skew import SKEWS
 from unalike.study import code

@@ -9,6 +9,7 @@ import pandas as pd
 
 from unalike.core.errors import InputError
 from unalike.core.rows import Rows
+from unalike.data.dataset import Dataset, Encoded
 from unalike.data.federation import Federation
 from unalike.data.tables.table import Table
 from unalike.study import files
@@ -57,17 +58,33 @@ def export_csv(federation: Federation, folder: Path) -> None:
     if data.overlap or data.train.y.ndim > 2 or data.task == "next-token":
         raise InputError("Windows and masks cannot be exported as CSV. Leave out --export.")
     folder.mkdir()
+    encoded, seen = (
+        federation.described()
+        if federation.alterations or not isinstance(data, Table)
+        else (None, None)
+    )
+    starts = federation.members.starts
     for client in range(len(federation)):
-        rows = federation.members[client]
-        frame = data.frame(rows) if isinstance(data, Table) else _flat(federation, rows)
+        if encoded is not None and seen is not None:
+            frame = _flat(data, encoded, seen[starts[client] : starts[client + 1]])
+        else:
+            assert isinstance(data, Table)
+            frame = data.frame(federation.members[client])
+        if federation.vertical:
+            hidden = [name for name in frame if client and name.startswith("label")]
+            frame = frame.drop(columns=hidden).loc[:, lambda f: (f != 0).any()]
+            frame.insert(0, "row id", federation.members[client])
         name = f"client-{client:0{len(str(len(federation) - 1))}}.csv"
         (folder / name).write_text(as_csv(frame), encoding="utf-8")
 
 
-def _flat(federation: Federation, rows: np.ndarray) -> pd.DataFrame:
-    data = federation.dataset
-    x, y = Rows(federation.encoded.train, rows).take()
+def _flat(data: Dataset, encoded: Encoded, rows: Rows) -> pd.DataFrame:
+    """Rows as a model takes them."""
+    x, y = rows.take()
     frame = pd.DataFrame(x.flatten(1).numpy()).add_prefix("x")
-    labels = np.array(data.classes)[y.numpy()] if data.task == "classification" else y.numpy()
-    targets = pd.DataFrame(labels).add_prefix("label")
-    return frame.join(targets.set_axis(["label"], axis=1) if targets.shape[1] == 1 else targets)
+    named = encoded.schema.task == "classification"
+    targets = pd.DataFrame(np.array(data.classes)[y.numpy()] if named else y.numpy())
+    single = targets.shape[1] == 1
+    return frame.join(
+        targets.set_axis(["label"], axis=1) if single else targets.add_prefix("label")
+    )

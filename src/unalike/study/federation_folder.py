@@ -11,11 +11,10 @@ from unalike.core.settings import Loading
 from unalike.data.dataset import Dataset
 from unalike.data.federation import Federation
 from unalike.data.groups import Groups
-from unalike.measures.profile import Profile
 from unalike.study import files
 from unalike.study.settings import RECORD, Splitting, read_toml
 
-RECIPE, INDICES, PROFILE = "federation.toml", "indices.safetensors", "profile.json"
+RECIPE, INDICES = "federation.toml", "indices.safetensors"
 _ROLES = ("members", "train", "test")
 
 
@@ -23,8 +22,10 @@ def is_one(folder: Path) -> bool:
     return (folder / RECIPE).is_file()
 
 
-def write(federation: Federation, profile: Profile, folder: Path, *, export: bool) -> None:
-    """Write a new folder; with `export`, also a CSV file for each client."""
+def write(
+    federation: Federation, folder: Path, describe: Callable[[Path], None], *, export: bool
+) -> None:
+    """Write a new folder, in which `describe` puts the profile; with `export`, also CSV files."""
     groups: dict[str, Groups] = {role: getattr(federation, role) for role in _ROLES}
     arrays = {
         f"{role}.{k}": getattr(g, k) for role, g in groups.items() for k in ("rows", "starts")
@@ -37,7 +38,7 @@ def write(federation: Federation, profile: Profile, folder: Path, *, export: boo
     }
     with files.new_folder(folder) as draft:
         files.write(draft / INDICES, safetensors.numpy.save(arrays))
-        files.write(draft / PROFILE, files.as_json(profile.to_dict()))
+        describe(draft)
         if export:
             from unalike.study.export import export_csv
 

@@ -18,13 +18,13 @@ from unalike.core.settings import Loading
 from unalike.data import sources
 from unalike.data.dataset import Dataset
 from unalike.data.federation import Federation
+from unalike.skews.dealing import dressed, federate
 from unalike.skews.skew import SKEWS, Skew
 from unalike.study import federation_folder
 from unalike.study.settings import Splitting
 
 log = logging.getLogger("unalike")
 
-DEFAULT_CLIENTS = 10
 _READING = tuple(key for key in Loading.model_fields if key != "data")
 _DECIDED_BY_A_SPLIT = ("clients", "skew", "test_fraction", "split_seed", *_READING)
 _told: weakref.WeakKeyDictionary[Dataset, set[str]] = weakref.WeakKeyDictionary()
@@ -66,7 +66,11 @@ def tell(data: Dataset | Federation) -> None:
 
 def federation_for(settings: Splitting, given: Any = None) -> Federation:
     """The federation that the settings describe, of the `given` Python object if there is one."""
-    skew = _skew(settings.skew or "iid")
+    skew = skew_of(settings.skew)
+    if skew.natural and not isinstance(given, Dataset | Federation) and not settings.client_column:
+        settings = settings.having(client_column=skew.natural)  # so that it is no input
+    if skew.natural and skew.natural == settings.client_column:
+        skew = replace(skew, natural="")
     data = given if isinstance(given, Dataset | Federation) else _load(settings, given)
     if isinstance(data, Federation):
         for key in _DECIDED_BY_A_SPLIT:
@@ -80,19 +84,9 @@ def federation_for(settings: Splitting, given: Any = None) -> Federation:
             raise InputError(f"{key} is a keyword of load, where the data is read.")
     seed = settings.seed if settings.split_seed is None else settings.split_seed
     recipe = {**data.origin, "test_fraction": settings.test_fraction, "split_seed": seed}
-    own = 0 if data.natural is None else len(data.natural.ids)
-    if data.natural is not None and settings.skew is None and settings.clients in (None, own):
-        made = Federation.natural(
-            data, data.natural, test_fraction=settings.test_fraction, seed=seed
-        )
-        return replace(made, recipe=recipe)
-    clients = settings.clients or own or DEFAULT_CLIENTS
-    members, notes = skew.deal(data, clients, seed)
-    if own:
-        notes.insert(0, f"The rows of the data's own {own:,} clients are pooled and dealt anew.")
-    made = Federation.of(data, members, test_fraction=settings.test_fraction, seed=seed)
-    recipe |= {"clients": clients, "skew": skew.spec}
-    return replace(made, recipe=recipe, notes=(*made.notes, *notes))
+    made = federate(data, skew, settings.clients, settings.test_fraction, seed)
+    dealt = {"skew": skew.spec, "clients": None if made.names else len(made)}
+    return replace(made, recipe=recipe | {key: value for key, value in dealt.items() if value})
 
 
 def public_data(text: str, settings: Loading) -> float | Dataset:
@@ -116,9 +110,10 @@ def spec_of(thing: Any) -> Any:
     return thing.spec if isinstance(thing, Named) else thing
 
 
-def _skew(text: str) -> Skew:
-    terms = (SKEWS[term.name](term.options) for term in spec.parse(text))
-    return functools.reduce(operator.add, terms)
+def skew_of(text: str | None) -> Skew:
+    if text is None:
+        return Skew()
+    return functools.reduce(operator.add, (SKEWS[t.name](t.options) for t in spec.parse(text)))
 
 
 def _load(settings: Loading, thing: Any) -> Dataset | Federation:
@@ -127,5 +122,6 @@ def _load(settings: Loading, thing: Any) -> Dataset | Federation:
         and len(settings.data) == 1
         and federation_folder.is_one(Path(settings.data[0]))
     ):
-        return federation_folder.read(Path(settings.data[0]), sources.read)
+        stored = federation_folder.read(Path(settings.data[0]), sources.read)
+        return dressed(stored, skew_of(stored.recipe.get("skew")), stored.recipe["split_seed"])
     return sources.read(settings, thing)

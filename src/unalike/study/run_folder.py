@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
@@ -124,11 +125,23 @@ class RunFolder:
         (self.path / name).parent.mkdir(exist_ok=True)
         files.write(self.path / name, safetensors.torch.save(state))
 
-    def write_summary(self, summary: Mapping[str, Any], client_scores: Sequence[float]) -> None:
+    def write_summary(
+        self, summary: Mapping[str, Any], client_scores: Sequence[float], attended: Sequence[int]
+    ) -> None:
         files.write(
-            self.path / "clients.json", files.as_json({"format": FORMAT, "scores": client_scores})
+            self.path / "clients.json",
+            files.as_json({"format": FORMAT, "scores": client_scores, "attended": attended}),
         )
         files.write(self.path / SUMMARY, files.as_json(summary))
+
+    def read_attendance(self) -> tuple[np.ndarray, int] | None:
+        """How often each client trained, and in how many rounds, once the run has ended."""
+        if not (self.path / SUMMARY).exists():
+            return None
+        clients, summary = (
+            json.loads((self.path / n).read_bytes()) for n in ("clients.json", SUMMARY)
+        )
+        return np.array(clients["attended"]), summary["rounds"]
 
     def withdraw_summary(self) -> None:
         """Mark the run as unfinished."""

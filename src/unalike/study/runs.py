@@ -15,8 +15,8 @@ from torch import nn
 from unalike.core.errors import InputError, unknown
 from unalike.engine import evaluation
 from unalike.engine.state import Diverged
-from unalike.measures.profile import measure
 from unalike.study import code, federations, files, simulation
+from unalike.study.measuring import measure
 from unalike.study.run_folder import CLIENTS, ENCODING, EXPERIMENT, PROFILE, ROUNDS, RunFolder
 from unalike.study.settings import FORMAT, RECORD, Experiment, read_toml
 from unalike.study.simulation import Simulation
@@ -128,7 +128,9 @@ class Run:
         if personal and server.setup.clients <= MAX_EXPORTED_CLIENTS:
             for client in range(server.setup.clients):
                 store.write_model(self.client_model(client), f"{CLIENTS}/{client}.safetensors")
-        store.write_summary(self.summary, self._built.rounds.client_scores)
+        store.write_summary(
+            self.summary, self._built.rounds.client_scores, server.kept.attended.tolist()
+        )
         store.write_report()
 
 
@@ -164,7 +166,7 @@ def run(
         result._play(progress)
         return result
     profile = measure(built.federation).to_dict()
-    documents = {PROFILE: profile | {"notes": built.federation.notes}, ENCODING: _encoding(built)}
+    documents = {PROFILE: profile, ENCODING: _encoding(built)}
     folder = RunFolder.create(Path(out), built.settings.values, _record(built), documents)
     log.info("Writing to %s", folder.path)
     with folder.locked():

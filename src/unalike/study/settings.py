@@ -32,6 +32,16 @@ class Splitting(Loading):
     split_seed: Seed | None = setting(None, "A seed for the split alone; by default the same.")
 
 
+class Measuring(Splitting):
+    """What is measured."""
+
+    measure: Specs | None = setting(None, "A further measure, or all. Repeat it for several.")
+    model: Specs | None = setting(None, "The model, for measures that train one.")
+    rounds: Count | None = setting(None, "How long it trains; 10 rounds by default.")
+    batch_size: Count | None = setting(None, "Rows in its steps.")
+    lr: Positive = setting(0.05, "Its learning rate.")
+
+
 class Experiment(Splitting):
     """How it is trained."""
 

@@ -96,6 +96,10 @@ def build(
     device = _device(settings.device)
 
     federation = _federation(settings, objects, device)
+    if federation.vertical:
+        raise InputError(
+            f"In a vertical split only client 0 has labels, so {method} cannot train on it."
+        )
     schema, clients = federation.encoded.schema, len(federation)
     if (cohort := settings.cohort or clients) > clients:
         raise InputError(f"cohort must be at most the number of clients, {clients}, not {cohort}.")

@@ -60,7 +60,12 @@ class Table(Dataset):
 
     @functools.cached_property
     def schema(self) -> Schema:
-        return self.encoded(Groups(np.arange(len(self)), np.array([0, len(self)]))).schema
+        return self.whole.schema
+
+    @property
+    def clock(self) -> np.ndarray | None:
+        time = self.plan.marks.get("time")
+        return None if time is None else self.column(self.plan.titles[time])[0]
 
     def summarise(self, examples: np.ndarray) -> dict[str, Any]:
         """What a site that trains on these examples contributes to the encoding."""
@@ -99,7 +104,8 @@ class Table(Dataset):
             for source in (self.train, self.test)
         )
         assert train is not None
-        return Encoded(train, test, self._schema(inputs, recipe), recipe)
+        widths = tuple((self.plan.titles[name], width) for name, width in inputs.widths.items())
+        return Encoded(train, test, self._schema(inputs, recipe), recipe, widths)
 
     def encoded_like(self, other: Encoded) -> Source:
         wanted = other.recipe.get("inputs") or {"(none)": {"title": "(the clients' inputs)"}}

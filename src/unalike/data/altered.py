@@ -1,0 +1,83 @@
+"""What each client sees of rows that are stored once."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from unalike.core.rows import Schema, Source
+from unalike.data.dataset import Dataset, Encoded
+
+
+class Change:
+    """One alteration, made ready for a federation. Each hook takes a batch of several clients."""
+
+    def schema(self, schema: Schema) -> Schema:
+        return schema
+
+    def inputs(self, x: Tensor, rows: Tensor, owners: Tensor) -> Tensor:
+        return x
+
+    def targets(self, y: Tensor, rows: Tensor, owners: Tensor, training: bool) -> Tensor:
+        return y
+
+    def holds(self, client: int, round: int, rows: np.ndarray) -> np.ndarray:
+        """Those of its training rows that a client has in a round."""
+        return rows
+
+
+class Setting(NamedTuple):
+    """What an alteration is made ready for. Its randomness is derived from `key`."""
+
+    data: Dataset
+    encoded: Encoded
+    clients: int
+    key: tuple[int | str, ...]
+
+
+Alteration = Callable[[Setting], Change]
+
+
+@dataclass(frozen=True, eq=False)
+class Altered(Source):
+    """Index k · len(source) + r stands for row r as client k sees it."""
+
+    changes: tuple[Change, ...] = ()
+    training: bool = True
+
+    @classmethod
+    def of(cls, source: Source, changes: tuple[Change, ...], *, training: bool) -> "Altered":
+        stored = {field.name: getattr(source, field.name) for field in fields(Source)}
+        return cls(**stored, changes=changes, training=training)
+
+    def take(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        rows, owners = index % len(self), index // len(self)
+        x = self.plain.take(rows)[0]
+        for change in self.changes if len(index) else ():
+            x = change.inputs(x, rows, owners)
+        return x, self.labels(index)
+
+    def labels(self, index: Tensor) -> Tensor:
+        rows, owners = index % len(self), index // len(self)
+        y = self.plain.labels(rows)
+        for change in self.changes:
+            y = change.targets(y, rows, owners, self.training)
+        return y
+
+    @functools.cached_property
+    def plain(self) -> Source:
+        return Source(**{field.name: getattr(self, field.name) for field in fields(Source)})
+
+
+def made_ready(
+    alterations: tuple[Alteration, ...], setting: Setting
+) -> tuple[tuple[Change, ...], Schema]:
+    """The changes in order, and the schema that they leave."""
+    changes, encoded = [], setting.encoded
+    for place, alteration in enumerate(alterations):
+        changes.append(alteration(setting._replace(encoded=encoded, key=(*setting.key, place))))
+        encoded = encoded._replace(schema=changes[-1].schema(encoded.schema))
+    return tuple(changes), encoded.schema

@@ -1,0 +1,150 @@
+"""Measure a federation or a run, training the models that some measures need."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import nn
+
+from unalike.core import spec
+from unalike.core.errors import InputError
+from unalike.core.setup import Task
+from unalike.data.federation import Federation
+from unalike.measures.evidence import MEASURES, Evidence, Measure, Unavailable
+from unalike.measures.profile import Profile
+from unalike.study import federations, files
+from unalike.study.settings import Measuring, Splitting
+
+if TYPE_CHECKING:
+    from unalike.study.simulation import Simulation
+
+PROFILE, PAGE = "profile.json", "profile.html"
+# What the measures that need a model train with, where the user says nothing.
+_ROUNDS = 10
+
+
+def measure(data: Any, measures: Any = None, **settings: Any) -> Profile:
+    """Measure all of each client's rows, less those of an official test split.
+
+    Args:
+        data: A `Federation`; a `Run` or its folder, which adds who took part; or data to split.
+        measures: Further measures: a spec, a typed one, a list of either, or "all".
+        settings: Those of `split`; and `model`, `rounds`, `batch_size` and `lr` for the measures
+            that train a model.
+    """
+    listed = (
+        measures if isinstance(measures, list | tuple) else [] if measures is None else [measures]
+    )
+    model = settings.pop("model", None)
+    names = federations.names_of(data)
+    stated = {"measure": [federations.spec_of(m) for m in listed] or None, "data": names}
+    checked = Measuring.of(stated | settings | {"skew": federations.spec_of(settings.get("skew"))})
+    wanted, everything = _wanted(checked.measure or [])
+    federation, attended = _subject(checked, None if names else data)
+    training = {key: getattr(checked, key) for key in ("batch_size", "lr", "seed")}
+    models = _Trained(federation, training | {"model": model, "rounds": checked.rounds or _ROUNDS})
+    return Profile.of(Evidence(federation, models, attended), wanted, lenient=everything)
+
+
+def write(profile: Profile, folder: Path) -> None:
+    """The profile as JSON and as a page, in a folder that exists."""
+    from unalike.report.profile import render_profile
+
+    document = files.plain(profile.to_dict())
+    files.write(folder / PROFILE, files.as_json(document))
+    files.write(folder / PAGE, render_profile(document))
+
+
+def _wanted(specs: Sequence[str]) -> tuple[dict[str, Measure], bool]:
+    terms = [term for text in specs for term in spec.parse(text)]
+    everything = any(spec.canonical(term.name) == "all" for term in terms)
+    wanted = {entry.name: entry({}) for entry in MEASURES if everything and entry.name != "level"}
+    for name, options in (term for term in terms if spec.canonical(term.name) != "all"):
+        wanted[spec.write(MEASURES[name].name, options)] = MEASURES[name](options)
+    return wanted, everything
+
+
+def _subject(settings: Measuring, given: Any) -> tuple[Federation, tuple[np.ndarray, int] | None]:
+    from unalike.study import run_folder, runs
+
+    if isinstance(given, runs.Run):
+        server = given._built.server
+        return given._built.federation, (server.kept.attended, server.round)
+    folder = Path(settings.data[0]) if settings.data else None
+    if folder is None or not (folder / run_folder.EXPERIMENT).exists():
+        return federations.federation_for(settings, given), None
+    store = run_folder.RunFolder.open(folder)
+    stored, record = store.read_settings()
+    if "data" in record.get("objects", ()):
+        raise InputError(f"The data of {folder} was given in Python. Measure the Run there.")
+    splitting = Splitting.of({key: stored.get(key) for key in Splitting.model_fields})
+    federation = federations.federation_for(splitting)
+    if federation.dataset.checksum != record.get("data_checksum"):
+        raise InputError(f"The data is not the one with which {folder} began.")
+    return federation, store.read_attendance()
+
+
+class _Trained:
+    """Implements `Models`. Nothing is trained until a measure asks.
+
+    A module that is given as `model` is the shared model as it is.
+    """
+
+    def __init__(self, federation: Federation, settings: Mapping[str, Any]) -> None:
+        self._federation, self._settings = federation, settings
+
+    @property
+    def task(self) -> Task:
+        return self._shared.server.setup.task
+
+    @property
+    def batch_size(self) -> int:
+        return self._shared.server.setup.batch_size
+
+    @cached_property
+    def stages(self) -> Sequence[nn.Module]:
+        if isinstance(given := self._settings["model"], nn.Module):
+            return [copy.deepcopy(given).cpu().eval()]
+        built, rounds = self._shared, self._settings["rounds"]
+        stages = [built.server.model.to_module()]
+        for count in (rounds // 2, rounds - rounds // 2):
+            self._play(built, count)
+            stages.append(built.server.model.to_module())
+        return stages
+
+    def alone(self, client: int) -> nn.Module:
+        from unalike.engine.evaluation import client_model
+
+        return client_model(self._apart.server, client).to_module()
+
+    @cached_property
+    def _shared(self) -> "Simulation":
+        return self._build("fedavg")
+
+    @cached_property
+    def _apart(self) -> "Simulation":
+        self._play(built := self._build("local"), self._settings["rounds"])
+        return built
+
+    def _build(self, method: str) -> "Simulation":
+        from unalike.study import simulation
+
+        if self._federation.vertical:
+            raise Unavailable("No model can be trained on a vertical split.")
+        given = {key: value for key, value in self._settings.items() if value is not None}
+        return simulation.build(
+            *simulation.separate(given | {"data": self._federation, "method": method})
+        )
+
+    def _play(self, built: "Simulation", rounds: int) -> None:
+        from unalike.engine.state import Diverged
+
+        with built.backend.running():
+            try:
+                for _ in range(rounds):
+                    built.rounds.play(evaluate=False)
+            except Diverged as error:
+                raise InputError("The model for the measures diverged. Lower --lr.") from error
