@@ -1,6 +1,7 @@
 """Folders, arrays and other libraries' data sets."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -215,3 +216,48 @@ def test_crops_differ_between_epochs_and_never_reach_evaluation_or_depend_on_the
         ua.run(digits, model="linear", augment="crop+flip", rounds=1, width=w) for w in (10, 1)
     )
     torch.testing.assert_close(wide.model.state_dict(), narrow.model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"x_train": np.ones((4, 2))}, "two arrays that both mean x"),
+        ({"y": 1}, r"same number of rows, but are x \(4, 2\), y \(\)"),
+        ({"x_test": np.ones((2, 2)), "y_test": [0, 1], "client_test": [0]}, r"client_test \(1,\)"),
+        ({"y_test": [0, 1]}, "x_test with y_test"),
+        ({"x_test": np.ones((2, 2)), "x_valid": [1], "version": 3}, "out: version, x_test, x_val"),
+        ({"y": [0.0, 1, 0, 1]}, "see --task classification"),
+    ],
+)
+def test_no_array_is_passed_over_in_silence(more, message):
+    for name in "ab":
+        np.savez(name, **{"x": np.ones((4, 2)), "y": [0, 1, 0, 1]} | more)
+    result = unalike("measure a.npz b.npz")
+    assert re.search(message, " ".join((result.out + result.err).split()))
+
+
+class Items(list, torch.utils.data.Dataset):
+    pass
+
+
+def test_torch_items_are_neither_rounded_nor_left_channels_last():
+    with pytest.raises(ua.InputError, match="Item 1 is float64"):
+        ua.load([Items([([1, 2], 0), ([0.5, 0.7], 1)])])
+    with pytest.raises(ua.InputError, match="client_column does not apply"):
+        ua.load([Items([([1, 2], 0)])], client_column="site")
+    assert ua.load([Items([(np.ones((8, 6, 3), "u1"), 0)])]).schema.shape == (3, 8, 6)
+    assert ua.load([Items([(torch.ones(2, requires_grad=True), 0)])]).train.x.tolist() == [[1, 1]]
+
+
+def test_hugging_face_sets_for_each_client_and_with_hidden_test_labels():
+    import datasets
+
+    def table(labels):
+        made = datasets.Dataset.from_dict({"x": [0.5] * len(labels), "label": labels})
+        return made.cast_column("label", datasets.ClassLabel(names=["a", "b"]))
+
+    fed = ua.split({"north": table([0, 1]), "south": table([1, 1, 0])})
+    assert (fed.ids, fed.members.sizes.tolist()) == (["north", "south"], [2, 3])
+    splits = {"train": table([0, 1]), "validation": table([1]), "test": table([-1, -1])}
+    data = ua.load(datasets.DatasetDict(splits))
+    assert (data.test.y.tolist(), data.notes[0]) == ([1], "The split test is left out.")

@@ -13,7 +13,8 @@ from unalike.core.errors import InputError
 from unalike.core.settings import Loading
 from unalike.data import opening
 from unalike.data.dataset import Dataset, Natural
-from unalike.data.media.images import as_images
+from unalike.data.holdout import Sites
+from unalike.data.media.images import as_images, channels_first
 from unalike.data.spool import allocate
 from unalike.data.tables.formats import sheet_of
 from unalike.data.tables.reading import read_table
@@ -21,6 +22,7 @@ from unalike.data.text import tokens_of
 
 MAX_ARCHIVE_BYTES = 2**38
 _SYNONYMS = {"images": "x", "features": "x", "labels": "y", "targets": "y", "clients": "client"}
+_SYNONYMS |= {"valid": "val", "validation": "val"}
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -30,7 +32,9 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
         for member in archive.infolist():
             words = member.filename.lower().removesuffix(".npy").split("_")
             words = [_SYNONYMS.get(word, word) for word in words if word != "train"]
-            name = "_".join(sorted(words, key=lambda word: word == "test"))
+            name = "_".join(sorted(words, key=lambda word: word in ("test", "val")))
+            if name in arrays:
+                raise InputError(f"{path} has two arrays that both mean {name}. Keep one.")
             try:
                 arrays[name] = _array(archive, member)
             except ValueError as error:
@@ -41,11 +45,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 def inputs_in(arrays: Mapping[str, np.ndarray], suffix: str = "") -> Any:
     """The array x, with pictures' channels first, or the modalities x_NAME; None without them."""
     if (x := arrays.get(f"x{suffix}")) is not None:
-        if x.dtype != np.uint8 or x.ndim not in (3, 4):
-            return x
-        if x.ndim == 3:
-            return x[:, None]
-        return x.transpose(0, 3, 1, 2) if x.shape[3] in (1, 3, 4) and x.shape[1] > 4 else x
+        return channels_first(x)
     named = {
         n: v
         for n, v in arrays.items()
@@ -58,36 +58,52 @@ def inputs_in(arrays: Mapping[str, np.ndarray], suffix: str = "") -> Any:
     } or None
 
 
-def npz_set(paths: Sequence[Path], ids: Sequence[str], settings: Loading) -> Dataset:
-    """One file, or one for each client."""
+def npz_set(paths: Sequence[Path], sites: Sites, settings: Loading) -> Dataset:
+    """One file, or one for each client or split."""
     files = [read_npz(path) for path in paths]
-    for path, arrays in zip(paths, files, strict=True):
-        if inputs_in(arrays) is None or "y" not in arrays or arrays.keys() != files[0].keys():
-            raise InputError(
-                f"{path} holds {', '.join(arrays) or 'nothing'}. Each file needs the same arrays: "
-                "x and y, and if you like x_test, y_test and client."
-            )
-    arrays = files[0]
-    if len(files) > 1:
-        for each, site in zip(files, ids, strict=True):
-            each |= {
-                f"client{s}": np.full(len(each[f"y{s}"]), site)
-                for s in ("", "_test")
-                if f"y{s}" in each
-            }
-        arrays = {name: _joined([each[name] for each in files], name) for name in files[0]}
-    x, x_test = inputs_in(arrays), inputs_in(arrays, "_test")
-    test = (x_test, arrays["y_test"]) if x_test is not None and "y_test" in arrays else None
-    data = Dataset(x, arrays["y"], test=test, task=settings.task, clients=arrays.get("client"))
+    used = [_used(path, arrays) for path, arrays in zip(paths, files, strict=True)]
+    unused = sorted({n for every, own in zip(files, used, strict=True) for n in every.keys() - own})
+    pieces: dict[str, list[np.ndarray]] = {}
+    for path, own, site, tested in zip(paths, used, sites.ids, sites.tested, strict=True):
+        if own.keys() != used[0].keys():
+            raise InputError(f"{path} holds {', '.join(own)}, but {paths[0]} {', '.join(used[0])}.")
+        if sites.several:
+            ends = [end for end in ("", "_test") if f"y{end}" in own]
+            own = own | {f"client{end}": np.full(len(own[f"y{end}"]), site) for end in ends}
+        for name, values in own.items():
+            held = f"{name.removesuffix('_test')}_test"
+            pieces.setdefault(held if tested else name, []).append(values)
+    arrays = {name: _joined(each, name) for name, each in pieces.items()}
+    x, y = inputs_in(arrays), arrays["y"]
+    test = (inputs_in(arrays, "_test"), arrays["y_test"]) if "y_test" in arrays else None
+    data = Dataset(x, y, test=test, task=settings.task, clients=arrays.get("client"))
     if data.natural is not None and test is not None:
         data.natural = Natural.of(arrays["client"], arrays.get("client_test"))
-    known = {"y", "y_test", "client", "client_test"}
-    if unused := [
-        n for n in arrays if n not in known and (n.split("_")[0] != "x" or n.endswith("_val"))
-    ]:
-        data.notes = (f"These arrays are left out: {', '.join(unused)}.",)
+    data.notes = sites.notes
+    if unused:
+        data.notes += (f"These arrays are left out: {', '.join(unused)}.",)
+    if data.task == "regression" and settings.task is None and not (y % 1).any():
+        data.notes += ("y is stored as floats, so this is regression; see --task classification.",)
     pictures = isinstance(x, np.ndarray) and x.dtype == np.uint8 and x.ndim == 4
     return as_images(data) if pictures else data
+
+
+def _used(path: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The inputs, targets and clients of each split that has targets, which agree in length."""
+    names = ["x"] if "x" in arrays else [f"x_{view}" for view in inputs_in(arrays) or ()]
+    used = {}
+    for end in ("", "_test") if "y_test" in arrays else ("",):
+        if not names or any(name + end not in arrays for name in (*names, "y")):
+            raise InputError(
+                f"{path} holds {', '.join(arrays) or 'nothing'}. It needs x and y, "
+                "and if you like x_test with y_test, and client."
+            )
+        own = {n + end: arrays[n + end] for n in (*names, "y", "client") if n + end in arrays}
+        if len({values.shape[:1] for values in own.values()}) > 1 or not own[f"y{end}"].ndim:
+            shapes = ", ".join(f"{name} {values.shape}" for name, values in own.items())
+            raise InputError(f"{path}: the arrays need the same number of rows, but are {shapes}.")
+        used |= own
+    return used
 
 
 def is_leaf(path: Path, settings: Loading) -> bool:
@@ -100,12 +116,11 @@ def is_leaf(path: Path, settings: Loading) -> bool:
     )
 
 
-def leaf_set(paths: Sequence[Path], settings: Loading) -> Dataset:
-    """Each user is a client. Files in a folder named test are the test split."""
+def leaf_set(paths: Sequence[Path], sites: Sites, settings: Loading) -> Dataset:
+    """Each user is a client."""
     splits: list[dict[str, list[Any]]] = [{"x": [], "y": [], "user": []} for _ in range(2)]
-    tested = [path.parent.name.lower() == "test" for path in paths]
-    for path, held in zip(paths, tested, strict=True):
-        split = splits[held and not all(tested)]
+    for path, tested in zip(paths, sites.tested, strict=True):
+        split = splits[tested]
         document = opening.parse_json(opening.read_text(path, settings.encoding), str(path))
         try:
             for user, rows in document["user_data"].items():
@@ -133,7 +148,7 @@ def leaf_set(paths: Sequence[Path], settings: Loading) -> Dataset:
         ]
         sheets = [sheet_of(frame, str(paths[0])) for frame in frames]
         named = settings.having(target=["y"], client_column="user")
-        return read_table(sheets[:1], ["0"], named, test=sheets[1] if len(sheets) > 1 else None)
+        return read_table(sheets, Sites.splits(len(sheets)), named)
     alphabet = sorted(set().union(*(x for split in splits for x in split["x"]))) if letters else []
     pairs = [
         (_leaf_inputs(split["x"], alphabet, paths[0]), np.asarray(split["y"])) for split in splits
@@ -180,6 +195,8 @@ def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
 
 
 def _joined(pieces: Sequence[np.ndarray], name: str) -> np.ndarray:
+    if len(pieces) == 1:
+        return pieces[0]
     if len({piece.shape[1:] for piece in pieces}) > 1:
         raise InputError(f"The files' {name} have unlike shapes: {[p.shape for p in pieces]}.")
     whole = allocate((sum(map(len, pieces)), *pieces[0].shape[1:]), np.result_type(*pieces))

@@ -1,10 +1,89 @@
 """Which of a client's rows train, and which test."""
 
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from unalike.core.errors import InputError
-from unalike.data.dataset import Dataset
+from unalike.data.dataset import Dataset, Natural
 from unalike.data.groups import Groups
+
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+
+
+class Sites(NamedTuple):
+    """For each file or object: its client, and whether it is of an official test split."""
+
+    ids: list[str]
+    tested: list[bool]
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, names: Sequence[str], ids: Sequence[str]) -> "Sites":
+        """By `names` such as north_train and north/test; without a test split, the clients `ids`.
+
+        Validation rows test if no others do. A name like blood_test is no split, unless another
+        is blood or says train.
+        """
+        parted = [split_in(name) for name in names]
+        trained = any(split == "train" for split, _ in parted)
+        splits = [split if trained or rest in ("", *names) else None for split, rest in parted]
+        held = "test" if "test" in splits else "val"
+        tested = [split == held for split in splits]
+        if all(tested) or not any(tested):
+            return cls.plain(ids)
+        owners = [
+            (rest or "train") if split else name
+            for name, split, (_, rest) in zip(names, splits, parted, strict=True)
+        ]
+        listed = ", ".join(name for name, test in zip(names, tested, strict=True) if test)
+        notes = [f"Kept for testing, as the name says: {listed}."]
+        if held == "test" and "val" in splits:
+            notes.append("The validation rows count as training rows.")
+        return cls(owners, tested, tuple(notes))
+
+    @classmethod
+    def plain(cls, ids: Sequence[str]) -> "Sites":
+        """Clients with no test split."""
+        return cls(list(ids), [False] * len(ids))
+
+    @classmethod
+    def splits(cls, count: int) -> "Sites":
+        """A training split, and a test split if there are two."""
+        return cls(["train"] * count, [False, True][:count])
+
+    def natural(self, sizes: Sequence[int]) -> Natural | None:
+        """The clients in the order given, where each file or object has so many rows."""
+        if not self.several:
+            return None
+        places = {name: k for k, name in enumerate(self.clients)}
+        owners = np.repeat([places[name] for name in self.ids], sizes)
+        held, names = np.repeat(self.tested, sizes), list(places)
+        found = Natural.of(owners[~held], owners[held] if held.any() else None)
+        return found._replace(ids=[names[int(k)] for k in found.ids])
+
+    @property
+    def clients(self) -> list[str]:
+        """Each client once, in the order of their training rows."""
+        return list(dict.fromkeys(self.ids[k] for k in np.argsort(self.tested, kind="stable")))
+
+    @property
+    def several(self) -> bool:
+        """Whether more than one client trains."""
+        return len({name for name, test in zip(self.ids, self.tested, strict=True) if not test}) > 1
+
+
+def split_in(name: str) -> tuple[str | None, str]:
+    """The split that a word of the name states, if any, and the name without that word."""
+    pieces = re.split(r"([\W_]+)", name)
+    for place in reversed(range(0, len(pieces), 2)):
+        if split := SPLITS.get(pieces[place].lower()):
+            rest = pieces[: place - 1] + pieces[place + 1 :] if place else pieces[2:]
+            return split, "".join(rest)
+    return None, name
 
 
 def hold_out(

@@ -1,5 +1,6 @@
 """From what a user names to a `Dataset`."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +10,26 @@ from unalike.core.errors import InputError, unknown
 from unalike.core.settings import Loading
 from unalike.data import opening
 from unalike.data.dataset import Dataset
+from unalike.data.holdout import Sites, split_in
 from unalike.data.media.images import standardised
 from unalike.data.named import DATASETS
 
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
-_ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst")
+_FOREIGN = (
+    ".npy",
+    ".feather",
+    ".arrow",
+    ".h5",
+    ".hdf5",
+    ".mat",
+    ".sav",
+    ".dta",
+    ".sas7bdat",
+    ".rds",
+)
 # Whatever is not a table refuses the settings that are not listed here.
-_FOR_ANY = {"data", "task", "encoding", "image_size", "standardise", "window"}
+_FOR_ANY = {"data", "task", "encoding", "image_size", "standardise"}
 
 
 def read(settings: Loading, thing: Any = None) -> Dataset:
@@ -58,6 +72,14 @@ def site_names(paths: Sequence[Path]) -> list[str]:
     return list(map(str, paths))
 
 
+def _inner_names(paths: Sequence[Path]) -> list[str]:
+    """Each file's path below the folder that holds them all, with no suffix but such as .test."""
+    whole = [path.parent.resolve() / path.name.removesuffix(".gz") for path in paths]
+    root = os.path.commonpath([path.parent for path in whole])
+    named = (path if split_in(path.suffix)[0] else path.with_suffix("") for path in whole)
+    return [path.relative_to(root).as_posix() for path in named]
+
+
 def _from_paths(paths: list[Path], settings: Loading) -> Dataset:
     from unalike.data.media import folders
 
@@ -79,14 +101,15 @@ def _from_paths(paths: list[Path], settings: Loading) -> Dataset:
     from unalike.data.tables.formats import SUFFIXES
 
     known = [file for file in files if opening.suffix_of(file) in (*SUFFIXES, ".npz")]
-    known = known or [file for file in files if opening.suffix_of(file) in (".txt", ".data")]
+    known = known or [f for f in files if opening.suffix_of(f) in (".txt", ".data", ".test")]
     if not known:
         raise InputError(f"{paths[0]} holds no table, image or recording.")
+    splits = [split_in(name)[0] for name in _inner_names(known)]
+    if {"train", "test"} <= set(splits):  # then the rest are such as a list of labels
+        known = [file for file, split in zip(known, splits, strict=True) if split or file in paths]
     data = _from_files(known, settings)
     if others := [file for file in files if file not in known]:
-        data.notes += (
-            f"{len(others):,} files hold no data and are left out, such as {others[0]}.",
-        )
+        data.notes += (f"{len(others):,} files are left out, such as {others[0]}.",)
     return data
 
 
@@ -95,27 +118,25 @@ def _from_files(paths: list[Path], settings: Loading) -> Dataset:
     from unalike.data.tables.formats import read_sheet
     from unalike.data.tables.reading import read_table
 
-    suffixes, ids = {opening.suffix_of(path) for path in paths}, site_names(paths)
+    suffixes = {opening.suffix_of(path) for path in paths}
+    sites = Sites.of(_inner_names(paths), site_names(paths))
     if suffixes & set(_PICKLES):
         raise InputError("Pickles can run code, so they are never loaded. Save as .npz or CSV.")
     if suffixes & set(_ARCHIVES):
         raise InputError("Unpack the archive, and name its folder.")
+    if foreign := suffixes & set(_FOREIGN):
+        raise InputError(f"{min(foreign)} files are not read. Save as CSV, Parquet or .npz.")
     if suffixes == {".npz"}:
-        return arrays.npz_set(paths, ids, settings)
+        return arrays.npz_set(paths, sites, settings)
     if all(arrays.is_leaf(path, settings) for path in paths):
-        return arrays.leaf_set(paths, settings)
+        return arrays.leaf_set(paths, sites, settings)
     if (
         settings.task == "next-token"
         and settings.target is None
         and suffixes <= {".txt", ".md", ""}
     ):
-        texts = (opening.read_text(path, settings.encoding).replace("\r\n", "\n") for path in paths)
-        return text.characters(dict(zip(ids, texts, strict=True)), settings.window)
-    sheets = [read_sheet(path, settings) for path in paths]
-    if sorted(name.lower() for name in ids) == ["test", "train"]:
-        test = sheets.pop([name.lower() for name in ids].index("test"))
-        data = read_table(sheets, ["train"], settings, test=test)
-    else:
-        data = read_table(sheets, ids, settings)
+        texts = [opening.read_text(path, settings.encoding).replace("\r\n", "\n") for path in paths]
+        return text.characters(texts, sites, settings.window)
+    data = read_table([read_sheet(path, settings) for path in paths], sites, settings)
     data.file_checksums = [opening.checksum_of(path) for path in paths]
     return data

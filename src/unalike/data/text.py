@@ -1,37 +1,48 @@
 """Running text, as windows in which each character predicts the next."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from unalike.core.errors import InputError
-from unalike.data.dataset import Dataset, Natural
+from unalike.data.dataset import Dataset
+from unalike.data.holdout import Sites
 from unalike.data.targets import IGNORED
 
 DEFAULT_WINDOW = 64
 
 
-def characters(texts: Mapping[str, str], window: int | None) -> Dataset:
-    """Each client's text in windows that do not overlap, so that no test row is trained on."""
-    window = window or DEFAULT_WINDOW
-    usable = {name: text for name, text in texts.items() if len(text) > 1}
-    if not usable:
+def characters(texts: Sequence[str], sites: Sites, window: int | None) -> Dataset:
+    """Each site's text in windows that do not overlap, so that no test row is trained on."""
+    splits = [
+        [text for text, tested in zip(texts, sites.tested, strict=True) if tested == held]
+        for held in (False, True)
+    ]
+    if all(len(text) < 2 for text in splits[0]):
         raise InputError("There is no text to learn from.")
-    alphabet = sorted(set().union(*usable.values()))
-    xs, ys = [], []
-    for text in usable.values():
-        tokens = tokens_of(text, alphabet)
-        spare = (0, -(len(tokens) - 1) % window)
-        xs.append(np.pad(tokens[:-1], spare).reshape(-1, window))
-        ys.append(np.pad(tokens[1:], spare, constant_values=IGNORED).reshape(-1, window))
-    data = Dataset(np.concatenate(xs), np.concatenate(ys), task="next-token")
+    window, alphabet = window or DEFAULT_WINDOW, sorted(set().union(*texts))
+    train, test = (_windows(split, alphabet, window) for split in splits)
+    data = Dataset(*train, test=test if len(test[0]) else None, task="next-token")
     data.inputs, data.classes = "tokens", ["", *alphabet]
     data.reader = {"kind": "characters", "alphabet": alphabet}
-    if len(texts) > 1:
-        data.natural = Natural(list(usable), np.repeat(np.arange(len(xs)), list(map(len, xs))))
-    if empty := [name for name in texts if name not in usable]:
-        data.notes = (f"{len(empty)} clients have no text and are left out, such as {empty[0]}.",)
+    sizes = [math.ceil(max(len(text) - 1, 0) / window) for text in texts]
+    data.natural, data.notes = sites.natural(sizes), sites.notes
+    if empty := [name for name, size in zip(sites.ids, sizes, strict=True) if not size]:
+        data.notes += (f"{len(empty)} clients have no text and are left out, such as {empty[0]}.",)
     return data
+
+
+def _windows(
+    texts: Sequence[str], alphabet: Sequence[str], window: int
+) -> tuple[np.ndarray, np.ndarray]:
+    xs, ys = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    for text in filter(None, texts):
+        tokens = tokens_of(text, alphabet)
+        spare = (0, -(len(tokens) - 1) % window)
+        xs.append(np.pad(tokens[:-1], spare))
+        ys.append(np.pad(tokens[1:], spare, constant_values=IGNORED))
+    return np.concatenate(xs).reshape(-1, window), np.concatenate(ys).reshape(-1, window)
 
 
 def tokens_of(text: str, alphabet: Sequence[str]) -> np.ndarray:

@@ -79,6 +79,15 @@ def read_masks(files: Sequence[Any], form: Mapping[str, Any]) -> tuple[np.ndarra
     return y, names
 
 
+def channels_first(x: np.ndarray) -> np.ndarray:
+    """Pictures of bytes as (pictures, channels, height, width); anything else as it is."""
+    if x.dtype != np.uint8 or x.ndim not in (3, 4):
+        return x
+    if x.ndim == 3:
+        return x[:, None]
+    return x.transpose(0, 3, 1, 2) if x.shape[3] in (1, 3, 4) and x.shape[1] > 4 else x
+
+
 def as_images(data: Dataset, divisor: float = 255, shift: float = 0.0) -> Dataset:
     """Mark a data set as pictures, whose bytes are scaled when they are batched."""
     data.inputs = "image"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from unalike.core.settings import Loading
 from unalike.data.dataset import Dataset
 from unalike.data.downloads import Remote
+from unalike.data.holdout import Sites
 from unalike.data.named.loader import DATASETS, GITHUB, Loader, checked
 
 if TYPE_CHECKING:
@@ -62,8 +63,8 @@ def tabular(frames: Callable[[], Mapping[str, "DataFrame"]], **defaults: Any) ->
         dropped = [name for name in defaults.get("drop", ()) if not keys_of([name]) & wanted]
         merged = Loading.of(defaults | own | {"drop": [*dropped, *own.get("drop", ())] or None})
         sheets = {name: sheet_of(frame, name) for name, frame in frames().items()}
-        test = sheets.pop("test", None)
-        return read_table(list(sheets.values()), list(sheets), merged, test=test)
+        sites = Sites.splits(2) if list(sheets) == ["train", "test"] else Sites.plain(list(sheets))
+        return read_table(list(sheets.values()), sites, merged)
 
     return Loader(load=load)
 

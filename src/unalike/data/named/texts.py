@@ -5,6 +5,7 @@ import csv
 from unalike.core.settings import Loading
 from unalike.data.dataset import Dataset
 from unalike.data.downloads import Remote
+from unalike.data.holdout import Sites
 from unalike.data.named import loader
 from unalike.data.named.loader import DATASETS, GITHUB, Loader, checked
 from unalike.data.named.tables import read_csv, tabular
@@ -63,6 +64,6 @@ def shakespeare() -> Loader:
             speaker, _, lines = speech.strip("\n").partition("\n")
             speaker = speaker.removesuffix(":")
             texts[speaker] = texts.get(speaker, "") + (f"{lines}\n" if lines else "")
-        return characters(texts, settings.window)
+        return characters(list(texts.values()), Sites.plain(list(texts)), settings.window)
 
     return Loader(load=load)

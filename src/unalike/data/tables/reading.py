@@ -7,6 +7,7 @@ import numpy as np
 from unalike.core.errors import InputError
 from unalike.core.settings import Loading
 from unalike.data.dataset import Dataset, Natural
+from unalike.data.holdout import Sites
 from unalike.data.tables.columns import Column, Reader
 from unalike.data.tables.findings import findings
 from unalike.data.tables.labels import categories, read_labels
@@ -19,17 +20,14 @@ from unalike.data.text import characters
 DEFAULT_WINDOW = 24
 
 
-def read_table(
-    sheets: Sequence[Sheet], ids: Sequence[str], settings: Loading, *, test: Sheet | None = None
-) -> Dataset:
-    """The sheets' rows together. Several are the clients `ids`, unless a column names those."""
+def read_table(sheets: Sequence[Sheet], sites: Sites, settings: Loading) -> Dataset:
+    """The sheets' rows together. Their clients are the `sites`, unless a column names those."""
     if settings.task == "segmentation":
         raise InputError("Segmentation needs images and masks, not a table.")
     if settings.task == "next-token":
-        return _texts(sheets, ids, settings)
+        return _texts(sheets, sites, settings)
     windows = settings.task == "forecasting" or bool(settings.window or settings.horizon)
-    sheets = [*sheets, *([] if test is None else [test])]
-    notes = [note for sheet in sheets for note in sheet.notes]
+    notes = [*sites.notes, *(note for sheet in sheets for note in sheet.notes)]
     if not windows:
         sheets = [_labelled(sheet, settings, notes) for sheet in sheets]
     readers = [Reader(sheet, settings) for sheet in sheets]
@@ -38,8 +36,9 @@ def read_table(
         plan.kinds |= dict.fromkeys(plan.targets, "number")
     _check_marks(readers, plan)
     columns = {n: Column.join([r.column(n, k) for r in readers]) for n, k in plan.kinds.items()}
-    sites = np.repeat(np.arange(len(sheets)), list(map(len, sheets)))
-    names, owners = list(ids), sites
+    sizes, names = list(map(len, sheets)), sites.clients
+    owners = np.repeat([names.index(name) for name in sites.ids], sizes)
+    official = np.repeat(sites.tested, sizes)
     if "client" in plan.marks:
         names, owners = categories(columns[plan.marks["client"]])
     grouping, times = (columns.get(plan.marks.get(role, "")) for role in ("group", "time"))
@@ -48,26 +47,28 @@ def read_table(
     labels = read_labels({plan.titles[name]: columns[name] for name in plan.targets}, task)
     notes += [*plan.notes, *findings(sheets, columns, plan, labels)]
     if windows:
-        keys = [owners] if groups is None else [groups, owners]
-        series = Series.of(keys, np.arange(len(sites)) if times is None else times.values)
+        keys = [owners, official] if groups is None else [groups, owners, official]
+        series = Series.of(keys, np.arange(len(owners)) if times is None else times.values)
         window = settings.window or DEFAULT_WINDOW
         ahead = window + (settings.horizon or 1) - 1
         columns = {name: column[series.order] for name, column in columns.items()}
         labels, owners = labels._replace(y=labels.y[series.order]), owners[series.order]
-        rows = _complete(series.starts(ahead), ahead, [columns[n] for n in plan.targets], notes)
-        table = Table(columns, plan, labels, (rows, None), window, ahead)
+        official = official[series.order]
+        starts = _complete(series.starts(ahead), ahead, [columns[n] for n in plan.targets], notes)
+        rows, held = starts[~official[starts]], starts[official[starts]] if official.any() else None
+        if not len(rows) or (held is not None and not len(held)):
+            raise InputError(f"Each split needs {ahead + 1} rows in a run. Use a shorter --window.")
+        table = Table(columns, plan, labels, (rows, held), window, ahead)
         table.groups, table.times, table.overlap = series.series[rows], rows, ahead
-        held = None
     else:
-        official = np.zeros(len(sites), bool) if test is None else sites == len(sheets) - 1
-        rows, held = np.flatnonzero(~official), None if test is None else np.flatnonzero(official)
+        rows, held = np.flatnonzero(~official), np.flatnonzero(official) if official.any() else None
         table = Table(columns, plan, labels, (rows, held))
         table.groups = None if groups is None else groups[rows]
         table.times = None if times is None else times.values[rows]
-    if "client" in plan.marks or len(ids) > 1:
+    if "client" in plan.marks or sites.several:
         natural = Natural.of(owners[rows], owners[held] if held is not None else None)
         table.natural = natural._replace(ids=[names[int(k)] for k in natural.ids])
-        if len(gone := set(names) - set(table.natural.ids)):
+        if len(gone := set(names) - {"train", *table.natural.ids}):
             notes.append(f"{len(gone)} clients have nothing to train on, such as {min(gone)}.")
     table.notes = tuple(notes)
     return table
@@ -111,15 +112,17 @@ def _complete(
     return np.asarray(starts[~blank])
 
 
-def _texts(sheets: Sequence[Sheet], ids: Sequence[str], settings: Loading) -> Dataset:
+def _texts(sheets: Sequence[Sheet], sites: Sites, settings: Loading) -> Dataset:
     """Each client's cells of the target column as one text."""
     if settings.target is None:
         raise InputError("Name the column that holds the text with --target.")
-    texts: dict[str, list[str]] = {}
-    for sheet, site in zip(sheets, ids, strict=True):
+    texts: dict[tuple[str, bool], list[str]] = {}
+    for sheet, site, tested in zip(sheets, sites.ids, sites.tested, strict=True):
         wanted = [settings.target[0], *filter(None, [settings.client_column])]
         text, *client = find(wanted, list(sheet.titles.values()), where=sheet.name)
         owners = sheet.columns[client[0]].to_pylist() if client else [site] * len(sheet)
         for owner, cell in zip(owners, sheet.columns[text].to_pylist(), strict=True):
-            texts.setdefault(str(owner), []).append(f"{cell or ''}\n")
-    return characters({owner: "".join(cells) for owner, cells in texts.items()}, settings.window)
+            texts.setdefault((str(owner), tested), []).append(f"{cell or ''}\n")
+    notes = (*sites.notes, *(note for sheet in sheets for note in sheet.notes))
+    speakers = Sites([owner for owner, _ in texts], [tested for _, tested in texts], notes)
+    return characters(["".join(cells) for cells in texts.values()], speakers, settings.window)
