@@ -91,7 +91,7 @@ def npz_set(paths: Sequence[Path], sites: Sites, settings: Loading) -> Dataset:
 def _used(path: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The inputs, targets and clients of each split that has targets, which agree in length."""
     names = ["x"] if "x" in arrays else [f"x_{view}" for view in inputs_in(arrays) or ()]
-    used = {}
+    used: dict[str, np.ndarray] = {}
     for end in ("", "_test") if "y_test" in arrays else ("",):
         if not names or any(name + end not in arrays for name in (*names, "y")):
             raise InputError(

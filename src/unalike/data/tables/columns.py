@@ -61,6 +61,26 @@ class Column:
         return cls("words", np.concatenate(values), list(places))
 
 
+@dataclass(frozen=True, eq=False)
+class _Distinct:
+    """A column's distinct cells, which of them hold a value, and each row's place among them."""
+
+    text: pd.Series
+    valued: np.ndarray
+    codes: np.ndarray
+
+    @functools.cached_property
+    def counts(self) -> np.ndarray:
+        found = np.bincount(self.codes[self.codes >= 0], minlength=len(self.text))
+        return np.asarray(found * self.valued)
+
+    def mostly(self, fitting: np.ndarray) -> bool:
+        """Whether nearly all rows fit, or many values do and they are most rows or most values."""
+        share = self.counts[fitting].sum() / self.counts.sum()
+        many = fitting.sum() > FEW and (share >= 0.5 or fitting[self.valued].mean() >= 0.9)
+        return bool(share >= 0.9 or many)
+
+
 class Reader:
     """Types a sheet's columns. What one column leaves open, such as 1,234, others may settle."""
 
@@ -80,7 +100,7 @@ class Reader:
     def _read(self, name: str, kind: Kind | None) -> Column:
         cells = self.sheet.columns[name]
         native = None if kind == "words" else self._native(name, cells)
-        if native and (kind in (None, native.kind) or {kind, native.kind} == {"number", "boolean"}):
+        if native and _serves_as(native, kind):
             return Column(kind or native.kind, native.values, native.levels)
         encoded = pc.cast(cells, pa.large_string()).combine_chunks().dictionary_encode()
         distinct = pd.Series(encoded.dictionary, dtype="str")
@@ -89,7 +109,7 @@ class Reader:
         absent = lower.isin(MISSING).to_numpy()
         if kind != "words":
             valued = ~absent & ~lower.isin(_NO_VALUE).to_numpy()
-            if (typed := self._typed(name, distinct, valued, codes, kind)) is not None:
+            if (typed := self._typed(name, _Distinct(distinct, valued, codes), kind)) is not None:
                 return Column(typed.kind, np.append(typed.values, np.nan)[codes], typed.levels)
             if absent.all():
                 return Column("empty", np.full(len(codes), np.nan))
@@ -121,59 +141,68 @@ class Reader:
             raise self.sheet.fault(name, int(endless.argmax()), f"is not finite. {_REMEDY}")
         return None if np.isnan(values).all() else Column("number", values)
 
-    def _typed(
-        self, name: str, cells: pd.Series, valued: np.ndarray, codes: np.ndarray, kind: Kind | None
-    ) -> Column | None:
-        """The values of the distinct `cells`, or None if they are words."""
-        counts = np.bincount(codes[codes >= 0], minlength=len(cells)) * valued
-
-        def refuse(which: np.ndarray, cause: str) -> None:
-            if (which := which & valued).any():
-                raise self.sheet.fault(name, int(np.append(which, False)[codes].argmax()), cause)
-
-        def mostly(fitting: np.ndarray) -> bool:
-            share = counts[fitting].sum() / counts.sum()
-            return bool(share >= 0.9 or (share >= 0.5 and fitting.sum() > FEW))
-
+    def _typed(self, name: str, cells: _Distinct, kind: Kind | None) -> Column | None:
+        """The values of the distinct cells, or None if they are words."""
+        text, valued = cells.text, cells.valued
         if not valued.any():
-            return None if kind is None else Column(kind, np.full(len(cells), np.nan))
-        truth = cells.str.lower().map(_BOOLEANS | {"1": 1, "0": 0}).to_numpy(float)
+            return None if kind is None else Column(kind, np.full(len(text), np.nan))
+        truth = text.str.lower().map(_BOOLEANS | {"1": 1, "0": 0}).to_numpy(float)
         # A lone f or n may as well be female or north.
-        letters = set(cells[valued].str.lower()) if valued.sum() < FEW else set()
+        letters = set(text[valued].str.lower()) if valued.sum() < FEW else set()
         spoken = letters - {"0", "1"} and (len(letters) > 1 or len(min(letters)) > 1 or kind)
         if kind != "date" and spoken and np.isfinite(truth[valued]).all():
-            spelt = [next(iter(cells[truth == v]), d) for v, d in ((0, "no"), (1, "yes"))]
+            spelt = [next(iter(text[truth == v]), d) for v, d in ((0, "no"), (1, "yes"))]
             return Column(kind or "boolean", truth, spelt)
-        if kind != "date" and cells[valued].str.fullmatch(dates.CLOCK).all():
-            return Column(
-                "number", dates.hours(cells.where(valued, "0")) + np.where(valued, 0, np.nan)
-            )
-        if kind == "date" or (kind is None and mostly(dates.look_like_dates(cells))):
-            shown = dates.orders_shown(cells)
-            order = self._settings.date_order or _commoner(shown, counts) or self._file_order
-            if order is None:
-                refuse(
-                    shown[None], "can be read two ways. Add --date-order dmy or --date-order mdy."
-                )
-            else:
-                other = shown["mdy" if order == "dmy" else "dmy"]
-                refuse(other, f"is not in the order {order}, as the other dates are. Correct it.")
-            values = dates.seconds(cells, order or "dmy")
-            refuse(np.isnan(values), f"is not a date. {_REMEDY}")
-            return Column("date", values)
-        found = numbers.readings(cells)
+        if kind == "boolean":
+            truth = np.where(np.isnan(truth), numbers.readings(text)["comma"], truth)
+            cause = f"is not yes or no, as the column is elsewhere. {_REMEDY}"
+            self._refuse(name, cells, ~np.isin(truth, (0, 1)), cause)
+            return Column(kind, truth)
+        if kind != "date" and text[valued].str.fullmatch(dates.CLOCK).all():
+            return Column("number", np.where(valued, dates.hours(text.where(valued, "0")), np.nan))
+        if kind == "date" or (kind is None and cells.mostly(dates.look_like_dates(text))):
+            return self._dates(name, cells)
+        found = numbers.readings(text)
         either = np.isfinite(found["point"]) | np.isfinite(found["comma"])
-        if kind is None and not mostly(either):
+        if kind is None and not cells.mostly(either):
             return None
-        refuse(~either, f"is not a number, as the rest of the column is. {_REMEDY}")
-        mark = self._settings.decimal or _commoner(numbers.marks_shown(found), counts)
+        cause = f"is not a number, as the column is elsewhere. {_REMEDY}"
+        self._refuse(name, cells, ~either, cause)
+        return self._numbers(name, cells, found)
+
+    def _dates(self, name: str, cells: _Distinct) -> Column:
+        refuse = functools.partial(self._refuse, name, cells)
+        shown = dates.orders_shown(cells.text)
+        order = self._settings.date_order or _commoner(shown, cells.counts) or self._file_order
+        if order is None:
+            refuse(shown[None], "can be read two ways. Add --date-order dmy or --date-order mdy.")
+        else:
+            other = shown["mdy" if order == "dmy" else "dmy"]
+            refuse(other, f"is not in the order {order}, as the other dates are. Correct it.")
+        values = dates.seconds(cells.text, order or "dmy")
+        refuse(np.isnan(values), f"is not a date. {_REMEDY}")
+        cause = "may be in this century or the last. Write the years in full, or use --drop."
+        refuse(dates.century_unsure(cells.text, values), cause)
+        return Column("date", values)
+
+    def _numbers(
+        self, name: str, cells: _Distinct, found: dict[numbers.Mark, np.ndarray]
+    ) -> Column:
+        refuse = functools.partial(self._refuse, name, cells)
+        mark = self._settings.decimal or _commoner(numbers.marks_shown(found), cells.counts)
         mark = mark or self._file_mark
         if mark is None:
             cause = "can be read two ways. Add --decimal point or --decimal comma."
             refuse(found["point"] != found["comma"], cause)
         values = found[mark or "point"]
         refuse(np.isnan(values), f"does not fit the column's decimal {mark}. Correct it.")
-        return Column(kind or "number", values)
+        cause = "is not in the same unit as the cells above it. Correct it."
+        refuse(numbers.stray_units(cells.text, values), cause)
+        return Column("number", values)
+
+    def _refuse(self, name: str, cells: _Distinct, which: np.ndarray, cause: str) -> None:
+        if (which := which & cells.valued).any():
+            raise self.sheet.fault(name, int(np.append(which, False)[cells.codes].argmax()), cause)
 
     def _mark_of(self, cells: pa.ChunkedArray) -> numbers.Mark | None:
         sample = pd.Series(cells[:_SAMPLE].unique().drop_null(), dtype="str")
@@ -204,6 +233,12 @@ class Reader:
         shown = {_commoner(dates.orders_shown(sample), np.ones(len(sample))) for sample in samples}
         shown.discard(None)
         return shown.pop() if len(shown) == 1 else None
+
+
+def _serves_as(column: Column, kind: Kind | None) -> bool:
+    if {kind, column.kind} == {"number", "boolean"}:
+        return bool(np.isin(column.values[~column.missing], (0, 1)).all())
+    return kind in (None, column.kind)
 
 
 def _commoner(shown: dict[Any, np.ndarray], counts: np.ndarray) -> Any:

@@ -1,5 +1,7 @@
 """Dates as people write them, as seconds since 1970 in UTC."""
 
+import re
+import time
 import warnings
 from typing import Literal
 
@@ -8,15 +10,22 @@ import pandas as pd
 
 Order = Literal["dmy", "mdy"]
 
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MONTH = (
+    r"(?:(?:jan|febr?)(?:uary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|oct(?:ober)?"
+    r"|(?:sept?|nov|dec)(?:ember)?)\.?"
+)
 _YEAR_FIRST = r"\d{4}(?:[-/.]\d\d?[-/.]\d\d?|-\d\d$)"
 _YEAR_LAST = r"\d\d?(?:[-/]\d\d?[-/](?:\d\d|\d{4})|\.\d\d?\.(?:\d\d|\d{4}))(?:$|[ ,T])"
 _NAMED = rf"(?:[a-z]+,? )?(?:\d\d?\S{{0,2}}[ -]{_MONTH},?[ -]|{_MONTH} \d\d?\S{{0,3}} )\d\d"
+# Such as 15JAN2024, and Jan 2024.
+_SHORT = rf"(?:\d\d{_MONTH}|{_MONTH}[ -])\d{{4}}$"
+_FROM_69 = re.compile(r"(?<=[-/. ])(?=(?:69|[7-9]\d)(?:$|[ ,T]))")
+_YEAR = 366 * 86_400
 CLOCK = r"\d\d?:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?"
 
 
 def look_like_dates(cells: pd.Series) -> np.ndarray:
-    pattern = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED})"
+    pattern = f"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}|{_SHORT})"
     return (cells.str.match(pattern, case=False) & (cells.str.len() < 45)).to_numpy()
 
 
@@ -32,6 +41,9 @@ def orders_shown(cells: pd.Series) -> dict[Order | None, np.ndarray]:
 
 def seconds(cells: pd.Series, order: Order) -> np.ndarray:
     """NaN where a cell is no date."""
+    # From 69, a year of two digits is in the 1900s, as in C. Pandas' choice moves with the clock.
+    short = _short_years(cells) & look_like_dates(cells)
+    cells = cells.mask(short, cells[short].str.replace(_FROM_69, "19", n=1, regex=True))
     found = np.full(len(cells), np.nan)
     year_first = cells.str.match(_YEAR_FIRST).to_numpy()
     with warnings.catch_warnings():
@@ -46,6 +58,15 @@ def seconds(cells: pd.Series, order: Order) -> np.ndarray:
                     )
                     found[left] = since_1970(times)
     return found
+
+
+def century_unsure(cells: pd.Series, found: np.ndarray) -> np.ndarray:
+    """The dates that a year of two digits puts well in the future, as it does most births."""
+    return np.asarray(_short_years(cells) & (found > time.time() + _YEAR))
+
+
+def _short_years(cells: pd.Series) -> np.ndarray:
+    return np.asarray(~cells.str.contains(r"\d{4}").to_numpy())
 
 
 def since_1970(times: pd.Series) -> np.ndarray:

@@ -59,11 +59,13 @@ def read_delimited(path: Path, settings: Loading) -> Sheet:
                     f"{row.expected_columns} columns. Is a separator or a quote astray?"
                 )
             notes.append(f"{path}: row {number} is not data, and is left out ({text[:40]!r}).")
+    if len(notes) > 10:
+        notes[10:] = [f"{path}: {len(notes) - 10:,} more such rows are left out."]
     sheet = Sheet.of(
-        str(path), layout.header, table.columns, rows, separator=layout.separator, notes=notes[:10]
+        str(path), layout.header, table.columns, rows, separator=layout.separator, notes=notes
     )
     _check_quotes(sheet, layout)
-    return sheet
+    return sheet.without_footer()
 
 
 def given_header(settings: Loading) -> list[str] | None:
@@ -87,7 +89,7 @@ def _layout(name: str, lines: list[str], settings: Loading) -> _Layout:
         separator = ","
     head, ends = zip(*parsed[separator][:HEAD_ROWS], strict=True)
     given = given_header(settings)
-    at = header_row(head, given or settings.target or [])
+    at = header_row(head, given or settings.target or [], optional=bool(given))
     header = list(head[at])
     below = Counter(len(row) for row in head[at + 1 :] if len(row) > 1).most_common(1)
     width = below[0][0] if below else len(header)
@@ -148,7 +150,8 @@ def _body(
     as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     batches, size = [], 0
     try:
-        for batch in (stream := pyarrow.csv.open_csv(path, reading, parsing, as_text)):
+        source = pa.input_stream(path, "gzip" if path.suffix.lower() == ".gz" else None)
+        for batch in (stream := pyarrow.csv.open_csv(source, reading, parsing, as_text)):
             batches.append(batch)
             if (size := size + batch.nbytes) > MAX_TEXT_BYTES:
                 raise too_large(path)

@@ -1,5 +1,6 @@
 """What a table's owner should know before training on it."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -7,11 +8,14 @@ import pandas as pd
 
 from unalike.data.tables.columns import Column
 from unalike.data.tables.labels import Labels
+from unalike.data.tables.numbers import are_numbers
 from unalike.data.tables.plan import Plan
-from unalike.data.tables.sheet import Sheet
+from unalike.data.tables.sheet import Sheet, fold, locate
 
 # So many interquartile ranges from the median, a value is far.
 _FAR = 20
+# Sites whose medians are so many times apart may use different units.
+_UNLIKE = 10
 _PLURALS = {
     "number": "Numbers",
     "boolean": "Yes or no",
@@ -27,8 +31,8 @@ def findings(
     starts = np.cumsum([0, *map(len, sheets)])
 
     def place(row: int) -> str:
-        site = int(np.searchsorted(starts, row, "right")) - 1
-        return f"{sheets[site].name}, row {sheets[site].rows[row - starts[site]]}"
+        sheet, position = locate(sheets, row)
+        return f"{sheet.name}, row {sheet.rows[position]}"
 
     for title, classes in labels.targets.items() if labels.task != "multi-label" else ():
         what = f"{len(classes)} classes ({_listed(classes)})" if classes else "a number"
@@ -38,6 +42,15 @@ def findings(
     for role, heading in _PLURALS.items():
         if titles := [plan.titles[name] for name, r in plan.inputs.items() if r == role]:
             yield f"{heading}: {_listed(titles)}."
+    spans = [(sheet.name, slice(*starts[k : k + 2])) for k, sheet in enumerate(sheets)]
+    for name in dict.fromkeys((*plan.inputs, *plan.targets)):
+        column, title = columns[name], plan.titles[name]
+        sites = {site: own for site, rows in spans if not (own := column[rows]).missing.all()}
+        if column.kind == "words" and plan.inputs.get(name) != "text":
+            yield from _words_among_numbers(title, column)
+            yield from _unlike_spellings(title, sites)
+        elif column.kind == "number":
+            yield from _unlike_scales(title, sites)
     gaps = {plan.titles[name]: int(columns[name].missing.sum()) for name in plan.inputs}
     if counted := [f"{t} ({n:,})" for t, n in sorted(gaps.items(), key=lambda g: -g[1]) if n]:
         yield f"Missing values: {_listed(counted)}."
@@ -61,6 +74,44 @@ def findings(
                 )
     if far:
         yield f"Far outliers, which are kept: {_listed(far, 3)}."
+
+
+def _words_among_numbers(title: str, column: Column) -> Iterator[str]:
+    levels = column.levels[:1000]
+    numeric = are_numbers(levels)
+    if len(levels) / 2 < numeric.sum() < len(levels):
+        word = levels[numeric.argmin()]
+        yield f"{title} is taken as categories, since it has {word[:40]!r} among its numbers."
+
+
+def _unlike_spellings(title: str, sites: Mapping[str, Column]) -> Iterator[str]:
+    if len(sites) < 2:
+        return
+    used = {
+        site: {fold(own.levels[k]) for k in np.unique(own.values[~own.missing])}
+        for site, own in sites.items()
+    }
+    holders = Counter(word for words in used.values() for word in words)
+    alone = [
+        s for s, words in used.items() if len(words) > 1 and all(holders[w] == 1 for w in words)
+    ]
+    if alone:
+        yield (
+            f"{title} has values in {alone[-1]} ({_listed(sorted(used[alone[-1]]), 4)}) and none "
+            "that another file has. If they mean the same, spell them the same."
+        )
+
+
+def _unlike_scales(title: str, sites: Mapping[str, Column]) -> Iterator[str]:
+    if len(sites) < 2:
+        return
+    medians = {site: np.median(own.values[~own.missing]) for site, own in sites.items()}
+    low, high = (pick(medians, key=medians.__getitem__) for pick in (min, max))
+    if 0 < _UNLIKE * medians[low] <= medians[high]:
+        yield (
+            f"{title} is about {medians[low]:g} in {low}, but {medians[high]:g} in {high}. "
+            "Is it in the same unit?"
+        )
 
 
 def _listed(names: Sequence[str], most: int = 12) -> str:

@@ -39,8 +39,8 @@ def read_sheet(path: Path, settings: Loading) -> Sheet:
 def sheet_of(frame: pd.DataFrame, name: str, rows: Sequence[int] | None = None) -> Sheet:
     """A named index counts as columns, and so do the places of lists of numbers."""
     sheets.check_width(name, frame.shape[1])
-    if any(level is not None and level not in frame for level in frame.index.names):
-        frame = frame.reset_index()
+    if named := [level for level in frame.index.names if level is not None and level not in frame]:
+        frame = frame.reset_index(named)
     pairs = [pair for title, values in frame.items() for pair in _columns(str(title), values, 0)]
     numbers = np.arange(1, len(frame) + 1) if rows is None else np.asarray(rows)
     return Sheet.of(name, [t for t, _ in pairs], [pa.chunked_array(c) for _, c in pairs], numbers)
@@ -51,20 +51,26 @@ def _columns(title: str, values: pd.Series, depth: int) -> Iterator[tuple[str, A
         raise opening.too_deep(f"The column {title[:40]}")
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = values.astype(object)
+    elif isinstance(values.dtype, pd.SparseDtype):
+        values = values.sparse.to_dense()
+    elif values.dtype.kind == "m":
+        values = values / pd.Timedelta(days=1)
     present = values.dropna()
     first = present.iloc[0] if len(present) else None
     if isinstance(first, Mapping | list | np.ndarray):
-        if isinstance(first, Mapping):
-            inner = pd.DataFrame([v if isinstance(v, Mapping) else {} for v in values])
-        elif all(
+        if not isinstance(first, Mapping) and all(
             isinstance(item, str) for cell in present for item in np.ravel(np.array(cell, object))
         ):
             yield title, _as_text([v if np.ndim(v) == 0 else "|".join(v) for v in values])
             return
+        nested = Mapping if isinstance(first, Mapping) else list | np.ndarray
+        for cell in present:
+            if not isinstance(cell, nested) and (not isinstance(cell, str) or cell):
+                raise InputError(f"The column {title} has {str(cell)[:40]!r} among nested values.")
+        if isinstance(first, Mapping):
+            inner = pd.DataFrame([v if isinstance(v, Mapping) else {} for v in values])
         else:
-            inner = pd.DataFrame(
-                [list(v) if isinstance(v, list | np.ndarray) else [] for v in values]
-            )
+            inner = pd.DataFrame([list(v) if isinstance(v, nested) else [] for v in values])
         sheets.check_width(f"The column {title[:40]}", inner.shape[1])
         for name, each in inner.items():
             yield from _columns(f"{title}.{name}", each, depth + 1)
@@ -124,7 +130,7 @@ def _workbook(path: Path, settings: Loading) -> Sheet:
     }
     chosen = _choose(path, heads, settings)
     grid, head, given = grids[chosen], heads[chosen], given_header(settings)
-    at = sheets.header_row(head, given or settings.target or [])
+    at = sheets.header_row(head, given or settings.target or [], optional=bool(given))
     notes = sheets.left_out_above(str(path), head[:at])
     if len(heads) > 1 and settings.sheet is None:
         notes.append(f"{path}: only the sheet {chosen!r} is read.")
@@ -133,7 +139,8 @@ def _workbook(path: Path, settings: Loading) -> Sheet:
     header = given or head[at]
     first = at + (list(map(sheets.key, header)) == list(map(sheets.key, head[at])))
     columns = [pa.chunked_array(_as_text(cells.tolist()[first:])) for _, cells in grid.items()]
-    return Sheet.of(str(path), header, columns, np.arange(first, len(grid)) + 1, notes=notes)
+    rows = np.arange(first, len(grid)) + 1
+    return Sheet.of(str(path), header, columns, rows, notes=notes).without_footer()
 
 
 def _choose(path: Path, heads: Mapping[str, list[list[str]]], settings: Loading) -> str:

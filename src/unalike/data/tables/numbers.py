@@ -1,5 +1,6 @@
 """Numbers as people write them: either decimal mark, grouped digits, a currency or a percent."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 Mark = Literal["point", "comma"]
 
 _CURRENCY = r"[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b"
+_SIGNS = {"USD": "$", "EUR": "€", "GBP": "£"}
 _EXPONENT = r"(?:[eE][+-]?\d+)?"
 
 
@@ -36,6 +38,23 @@ def readings(cells: pd.Series) -> dict[Mark, np.ndarray]:
         plain = text.where(text.str.fullmatch(_SPELLINGS[mark])).str.replace(group, "")
         found[mark] = plain.str.replace(decimal, ".").astype(float).to_numpy() * factor
     return found
+
+
+def are_numbers(cells: Sequence[str]) -> np.ndarray:
+    """Which of these are numbers under either mark."""
+    return np.asarray(np.isfinite(list(readings(pd.Series(cells, dtype="str")).values())).any(0))
+
+
+def stray_units(cells: pd.Series, values: np.ndarray) -> np.ndarray:
+    """The numbers whose currency, or whether they are a percent, differs from the first one's."""
+    counted = np.nan_to_num(values) != 0
+    percent = cells.str.contains("%", regex=False).to_numpy()
+    stray = counted & (percent != percent[counted.argmax()])
+    priced = counted & cells.str.contains(_CURRENCY).to_numpy()
+    if priced.any():
+        currency = cells[priced].str.extract(f"({_CURRENCY})")[0].replace(_SIGNS).to_numpy()
+        stray[priced] |= currency != currency[0]
+    return np.asarray(stray)
 
 
 def marks_shown(found: dict[Mark, np.ndarray]) -> dict[Mark, np.ndarray]:

@@ -16,6 +16,8 @@ from unalike.data.tables.sheet import find, fold, key, keys_of
 
 MAX_CATEGORIES = 20_000
 _IDENTIFIER = re.compile(r"(^|.* )(id|uuid|guid|key|mrn)|id .*|index|no|nr|#|row|unnamed:? \d+")
+# Under such a name, whole numbers that never repeat are identifiers too.
+_NUMBERED = re.compile(r"(.* )?(number|no|nr|code)|.*#|patient|subject|record|case|sample")
 
 
 @dataclass(kw_only=True)
@@ -118,7 +120,7 @@ def agree(descriptions: Sequence[Message], settings: Loading, *, windows: bool) 
 _LEFT_OUT = {
     "empty": "it is empty.",
     "identifier": "it looks like an identifier (--keep uses it all the same).",
-    "repeated identifier": "it looks like an identifier, and may suit --group-column.",
+    "repeated identifier": "it looks like an identifier, and may suit --group-column (or --keep).",
 }
 
 
@@ -138,8 +140,12 @@ def _facts(column: Column) -> dict[str, Any]:
             distinct if distinct > 2 * MAX_CATEGORIES else len(set(map(fold, column.levels)))
         )
         facts["words"] = words / max(len(sample), 1)
+        facts["numerals"] = any(
+            re.match(r"-?\d+([.,]\d+)?$", cell) for cell in column.levels[:1000]
+        )
     elif len(present):
-        facts["distinct"] = len(np.unique(present[:: len(present) // 10_000 + 1]))
+        facts["distinct"] = len(np.unique(some := present[:: len(present) // 10_000 + 1]))
+        facts["unique"] = facts["distinct"] == len(some) and not (some % 1).any()
         # A running number: whole, one apart, and in order.
         facts["running"] = bool(
             present[0] % 1 == 0
@@ -155,8 +161,12 @@ def _common_kind(facts: Sequence[Mapping[str, Any]]) -> Kind:
         return kinds.pop() if kinds else "empty"
     if "date" in kinds:
         return "date"
+    if "words" not in kinds:
+        return "boolean"
+    # Codes at one site and names at another cannot be matched. Reading numbers will say where.
     quantities = any(each["kind"] == "number" and each["distinct"] > FEW for each in facts)
-    return "words" if "words" in kinds and not quantities else "number"
+    unmatched = "number" in kinds and not any(each.get("numerals") for each in facts)
+    return "number" if quantities or unmatched else "words"
 
 
 def _role(
@@ -165,8 +175,9 @@ def _role(
     facts = [each for each in facts if each["rows"]]
     rows, distinct = (sum(each[count] for each in facts) for count in ("rows", "distinct"))
     if kind != "words":
-        running = kind == "number" and rows >= FEW and all(f.get("running") for f in facts)
-        return "identifier" if running and not kept and distinct > FEW else kind
+        sign = "unique" if _NUMBERED.fullmatch(key(title)) else "running"
+        numbered = kind == "number" and distinct > FEW and all(f.get(sign) for f in facts)
+        return "identifier" if numbered and not kept else kind
     words = sum(each.get("words", 1) * each["rows"] for each in facts) / rows
     if not categorical and words >= 3 and distinct > min(rows / 2, 1000):
         return "text"

@@ -1,6 +1,6 @@
 """From sites' sheets to one data set."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from unalike.data.tables.columns import Column, Reader
 from unalike.data.tables.findings import findings
 from unalike.data.tables.labels import categories, read_labels
 from unalike.data.tables.plan import Plan, agree, describe
-from unalike.data.tables.sheet import Sheet, find, keys_of
+from unalike.data.tables.sheet import Sheet, find, keys_of, locate
 from unalike.data.tables.table import Table
 from unalike.data.tables.windows import Series
 from unalike.data.text import characters
@@ -49,6 +49,7 @@ def read_table(sheets: Sequence[Sheet], sites: Sites, settings: Loading) -> Data
     if windows:
         keys = [owners, official] if groups is None else [groups, owners, official]
         series = Series.of(keys, np.arange(len(owners)) if times is None else times.values)
+        _check_order(series, sheets, columns, plan)
         window = settings.window or DEFAULT_WINDOW
         ahead = window + (settings.horizon or 1) - 1
         columns = {name: column[series.order] for name, column in columns.items()}
@@ -98,6 +99,29 @@ def _check_marks(readers: Sequence[Reader], plan: Plan) -> None:
         for reader in readers:
             if (blank := reader.column(name, plan.kinds[name]).missing).any():
                 raise reader.sheet.fault(name, int(blank.argmax()), f"gives no {role}. Fill it in.")
+
+
+def _check_order(
+    series: Series, sheets: Sequence[Sheet], columns: Mapping[str, Column], plan: Plan
+) -> None:
+    """Refuse series that run backwards, and several that are mixed into one."""
+    within = np.diff(series.series) == 0
+
+    def fault(name: str, which: np.ndarray, cause: str) -> InputError:
+        sheet, position = locate(sheets, series.order[which.argmax() + 1])
+        return sheet.fault(name, position, cause)
+
+    if name := plan.marks.get("time"):
+        repeats = within & (np.diff(columns[name].values[series.order]) == 0)
+        # A few are no fault: clocks go back in autumn.
+        if repeats.sum() > 0.1 * within.sum():
+            cause = "is an earlier row's time too. Name what tells series apart in --group-column."
+            raise fault(name, repeats, cause)
+        return
+    dated = [name for name, role in plan.inputs.items() if role == "date"]
+    backwards = [within & (np.diff(columns[name].values[series.order]) < 0) for name in dated]
+    if dated and all(which.sum() > 0.01 * within.sum() for which in backwards):
+        raise fault(dated[0], backwards[0], "is before the row above. Add --time-column.")
 
 
 def _complete(

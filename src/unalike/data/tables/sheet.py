@@ -1,5 +1,6 @@
 """A file's cells by column, before anything is known of what they mean."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from unalike.core.errors import InputError, unknown
 MAX_COLUMNS = 50_000
 # A header is looked for among so many rows.
 HEAD_ROWS = 100
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?")
 _PADDING = " \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff"
 
 
@@ -100,7 +102,10 @@ class Sheet:
                     )
                 kept[key(title)], titles[key(title)] = cells, title
         if repeats.any() and len(kept) > 1:
-            notes = [*notes, f"{name}: row {rows[repeats][0]} repeats the header, and is left out."]
+            notes = [
+                *notes,
+                f"{name}: rows that repeat the header are left out, as {rows[repeats][0]}.",
+            ]
             filled &= ~repeats
         if not filled.any():
             raise InputError(f"{name} has no rows.")
@@ -116,12 +121,38 @@ class Sheet:
         columns = {name: cells.filter(keep) for name, cells in self.columns.items()}
         return replace(self, columns=columns, rows=self.rows[keep])
 
+    def without_footer(self) -> "Sheet":
+        """Less the last rows that are a remark in the first column alone, or a total."""
+        first, *others = self.columns.values()
+        end = len(self)
+        while others and end > 1:
+            text = first[end - 1].as_py()
+            remark = len(others) > 1 and " " in text and not any(c[end - 1].as_py() for c in others)
+            total = _TOTAL.fullmatch(fold(text)) and pc.index(first, text).as_py() == end - 1
+            if not (remark or total):
+                break
+            end -= 1
+        if end == len(self):
+            return self
+        shown = first[end].as_py()[:40]
+        note = (
+            f"{self.name}: from row {self.rows[end]} on is a footer, and is left out ({shown!r})."
+        )
+        return replace(self.where(np.arange(len(self)) < end), notes=(*self.notes, note))
+
     def fault(self, column: str, position: int, cause: str) -> InputError:
         """The error for one cell."""
         cell = self.columns[column][int(position)].as_py()
         shown = "the cell" if cell in (None, "") else repr(str(cell)[:60])
         place = f"{self.name}, row {self.rows[position]}, column {self.titles[column]}"
         return InputError(f"{place}: {shown} {cause}")
+
+
+def locate(sheets: Sequence[Sheet], row: int) -> tuple[Sheet, int]:
+    """The sheet and the position there of a row of all the sheets, end to end."""
+    starts = np.cumsum([0, *map(len, sheets)])
+    site = int(np.searchsorted(starts, row, "right")) - 1
+    return sheets[site], int(row - starts[site])
 
 
 def is_text(cells: pa.ChunkedArray) -> bool:
@@ -133,17 +164,23 @@ def check_width(name: str, columns: int) -> None:
         raise InputError(f"{name} has {columns:,} columns; the limit is {MAX_COLUMNS:,}.")
 
 
-def header_row(head: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:
+def header_row(
+    head: Sequence[Sequence[str]], wanted: Sequence[str], *, optional: bool = False
+) -> int:
     """Which of the first rows is the header, below any title.
 
     It is among the fuller rows: the fullest that names a `wanted` column, or else the first.
+    Where a header is `optional`, the table may start with a row of data that has many blanks.
     """
     filled = [sum(bool(cell.strip()) for cell in row) for row in head]
     full = [k for k, count in enumerate(filled) if count > max(filled) / 2]
     keys = keys_of(wanted)
     naming = [k for k in full if keys & {key(cell) for cell in head[k]}]
     widest = max((filled[k] for k in naming), default=0)
-    return next((k for k in naming if filled[k] == widest), full[0] if full else 0)
+    first = full[0] if full else 0
+    while optional and first and len(head[first - 1]) == len(head[first]) and filled[first - 1] > 1:
+        first -= 1
+    return next((k for k in naming if filled[k] == widest), first)
 
 
 def left_out_above(name: str, head: Sequence[Sequence[str]]) -> list[str]:
