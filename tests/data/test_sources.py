@@ -261,3 +261,41 @@ def test_hugging_face_sets_for_each_client_and_with_hidden_test_labels():
     splits = {"train": table([0, 1]), "validation": table([1]), "test": table([-1, -1])}
     data = ua.load(datasets.DatasetDict(splits))
     assert (data.test.y.tolist(), data.notes[0]) == ([1], "The split test is left out.")
+
+
+def test_deep_pictures_are_scaled_by_the_training_range():
+    for split, name, value in (("train", "a", 200), ("train", "b", 1000), ("test", "b", 4000)):
+        picture(f"set/{split}/{name}/0.png", value, mode="I;16")
+    data = ua.load("set")
+    assert (data.train.x[:, 0, 0, 0].tolist(), data.test.x.max()) == ([255 / 5, 255], 255)
+
+
+def test_strokes_on_a_transparent_ground_show_and_sidecars_are_left_out():
+    for name, alpha in (("clear", 0), ("ink", 255)):
+        picture(f"set/{name}/0.png", (0, 0, 0, alpha), mode="RGBA")
+        Path(f"set/{name}/0.json").write_text("{}")
+    assert ua.load("set").train.x[:, 0, 0, 0].tolist() == [128, 0]
+
+
+def test_splits_below_images_and_masks():
+    for split, value in (("train", 0), ("test", 9)):
+        for folder in ("images", "masks"):
+            picture(f"set/{folder}/{split}/0.png", value, mode="L")
+    picture("set/masks/train/1.png", 0, mode="L")
+    data = ua.load("set")
+    assert (data.classes, data.train.y.max(), data.test.y.min()) == (["0", "9"], 0, 1)
+    assert "1 masks have no image" in data.notes[-1]
+
+
+def test_classes_above_patients_get_a_line():
+    for folder in ("ill/p1", "ill/p2", "well/p3"):
+        picture(f"set/{folder}/0.png", "red")
+    assert "No two clients share a class" in ua.load("set").notes[0]
+
+
+def test_silence_is_zero_and_test_recordings_do_not_set_the_length():
+    for folder, seconds in (("train/a", 0.5), ("train/b", 0.5), ("test/a", 2)):
+        Path("set", folder).mkdir(parents=True)
+        soundfile.write(f"set/{folder}/0.wav", np.zeros(int(8000 * seconds)), 8000)
+    data = ua.load("set")
+    assert (data.reader["seconds"], data.train.x.max()) == (0.5, 0)

@@ -18,17 +18,18 @@ BANDS, HIGHEST_RATE, LONGEST_SECONDS = 40, 16_000, 30
 _FRAME_SECONDS = 0.032
 
 
-def audio_form(files: Sequence[Any]) -> tuple[dict[str, Any], list[str]]:
-    """The rate and length in which to read these recordings, and a note if any is cut."""
+def audio_form(files: Sequence[Any], training: int) -> tuple[dict[str, Any], list[str]]:
+    """The rate and length that the first `training` recordings call for, and a note on cuts."""
     rates, lengths = [], []
     for file in files:
         with _opened(file) as sound:
             rates.append(sound.samplerate)
             lengths.append(sound.frames / sound.samplerate)
-    seconds = float(np.clip(np.ceil(10 * np.quantile(lengths, 0.95)) / 10, 0.2, LONGEST_SECONDS))
+    rate, usual = min(max(rates[:training]), HIGHEST_RATE), np.quantile(lengths[:training], 0.95)
+    seconds = float(np.clip(np.ceil(10 * usual) / 10, 0.2, LONGEST_SECONDS))
     cut = sum(length > seconds for length in lengths)
     notes = [f"{cut:,} recordings are cut to their first {seconds:g} s."] if cut else []
-    return {"kind": "audio", "rate": min(max(rates), HIGHEST_RATE), "seconds": seconds}, notes
+    return {"kind": "audio", "rate": rate, "seconds": seconds}, notes
 
 
 def read_audio(files: Sequence[Any], form: Mapping[str, Any]) -> np.ndarray:
@@ -47,7 +48,7 @@ def read_audio(files: Sequence[Any], form: Mapping[str, Any]) -> np.ndarray:
         power = torch.stft(signal, size, size // 2, window=window, return_complex=True).abs() ** 2
         levels = (_filters(rate, size) @ power + 1e-12).log10()
         # The top 60 dB, from 0 to 2. Silence and padding are 0.
-        row[:] = ((levels - levels.max()) / 3 + 2).clamp(min=0).numpy()
+        row[:] = ((levels - levels.max().clamp(min=-6)) / 3 + 2).clamp(min=0).numpy()
     return x
 
 

@@ -1,6 +1,5 @@
 """Pictures, which stay bytes until they are batched."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,19 +18,31 @@ LARGEST, USUAL = 128, 64
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 
-def image_form(files: Sequence[Any], size: int | None) -> tuple[dict[str, Any], list[str]]:
-    """The size and colours in which to read these pictures, and a note if any is resized."""
-    sizes: Counter[tuple[int, int]] = Counter()
-    grey = True
-    for file in files:
+def image_form(
+    files: Sequence[Any], training: int, size: int | None
+) -> tuple[dict[str, Any], list[str]]:
+    """How to read these pictures, as the first `training` of them decide, and what that changes."""
+    sizes, ranges, grey, stacks = [], [], True, 0
+    for place, file in enumerate(files):
         with _opened(file) as picture:
-            sizes[picture.size] += 1
-            grey &= picture.mode in ("1", "L", "LA", "F") or picture.mode.startswith("I")
-    kept = len(sizes) == 1 and max(next(iter(sizes))) <= LARGEST
-    chosen = next(iter(sizes)) if kept and size is None else (size or USUAL,) * 2
-    resized = len(files) - sizes[chosen]
-    notes = [f"{resized:,} images are resized to {chosen[0]} × {chosen[1]}; see --image-size."]
-    return {"kind": "images", "size": list(chosen), "grey": grey}, notes if resized else []
+            sizes.append(picture.size)
+            stacks += getattr(picture, "is_animated", False)
+            if place < training:
+                grey &= picture.mode in ("1", "L", "LA") or _is_deep(picture)
+                if _is_deep(picture):
+                    ranges.append((np.nanmin(values := np.asarray(picture)), np.nanmax(values)))
+    kept = len(set(sizes[:training])) == 1 and max(sizes[0]) <= LARGEST
+    width, height = sizes[0] if kept and size is None else (size or USUAL,) * 2
+    form: dict[str, Any] = {"kind": "images", "size": [width, height], "grey": grey}
+    notes = []
+    if resized := len(files) - sizes.count((width, height)):
+        notes.append(f"{resized:,} images are resized to {width} × {height}; see --image-size.")
+    if ranges:
+        low, high = form["range"] = [min(float(np.min(ranges)), 0), max(float(np.max(ranges)), 1)]
+        notes.append(f"{len(ranges):,} images of over 8 bits are scaled from {low:g} to {high:g}.")
+    if stacks:
+        notes.append(f"{stacks:,} images have several frames, of which only the first is read.")
+    return form, notes
 
 
 def read_images(files: Sequence[Any], form: Mapping[str, Any]) -> np.ndarray:
@@ -41,12 +52,14 @@ def read_images(files: Sequence[Any], form: Mapping[str, Any]) -> np.ndarray:
     for row, file in zip(x, files, strict=True):
         with _opened(file) as stored:
             picture = ImageOps.exif_transpose(stored)
-            if picture.mode.startswith("I") or picture.mode == "F":
-                # Pillow would cut 16 bits off at 255.
-                factor = 255 if picture.mode == "F" else 1 / 257
-                picture = Image.fromarray(
-                    (np.asarray(picture) * factor).clip(0, 255).round().astype("u1")
-                )
+            if _is_deep(picture):  # Pillow would cut it off at 255
+                usual = (0, 1 if picture.mode == "F" else 65535)
+                levels = np.interp(np.asarray(picture), form.get("range", usual), (0, 255))
+                picture = Image.fromarray(np.nan_to_num(levels).round().astype("u1"))
+            elif picture.mode.endswith("A") or "transparency" in picture.info:
+                # On grey, both black and white strokes show.
+                ground = Image.new("RGBA", picture.size, "grey")
+                picture = Image.alpha_composite(ground, picture.convert("RGBA"))
             picture = picture.convert("L" if form["grey"] else "RGB").resize((width, height))
             row[:] = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
     return x
@@ -108,6 +121,11 @@ def standardised(data: Dataset) -> Dataset:
     mean = float(shares @ values)
     deviation = float(np.sqrt(shares @ (values - mean) ** 2)) or 1.0
     return as_images(data, deviation, -mean / deviation)
+
+
+def _is_deep(picture: Image.Image) -> bool:
+    """Whether it is grey, with more than 8 bits."""
+    return picture.mode.startswith(("I", "F"))
 
 
 @contextmanager
