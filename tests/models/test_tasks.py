@@ -114,7 +114,7 @@ def test_an_own_loss_is_what_training_minimises(here):
     line = "run a.csv --target y --task regression --model linear --rounds 200 --batch-size 200"
     line += " --clients 1 --lr 0.0005 --schedule cosine --loss own.py:absolute --score own.py:worst"
     scores = unalike(f"{line} --out a --json").json["global"]
-    assert [scores[key] for key in ("loss", "mae", "worst")] == pytest.approx(
+    assert [scores[key] for key in ("loss", "mae", "own_worst")] == pytest.approx(
         [20, 20, 100], abs=0.1
     )
     assert "--loss own.py:absolute" in unalike("resume a").err
@@ -214,3 +214,13 @@ def test_fusion_needs_both_modalities():
 def test_a_model_that_does_not_suit_the_data_is_refused(digits, model):
     with pytest.raises(ua.InputError, match="needs"):
         ua.run(digits, model=model)
+
+
+def test_an_own_score_never_replaces_a_usual_one():
+    def accuracy(outputs, targets):
+        return 7
+
+    data = ua.Dataset(torch.eye(2).repeat(10, 1), [0, 1] * 10)
+    scores = ua.run(data, clients=2, rounds=1, score=accuracy).summary["global"]
+    assert scores["accuracy"] <= 1
+    assert scores["own_accuracy"] == 7

@@ -99,3 +99,10 @@ def test_code_must_be_named_again():
     unalike("run a.npz --model net.py:Net --clients 2 --rounds 100 --lr 1 --out run")
     assert "--model net.py:Net" in unalike("predict run a.npz").err
     assert predicted("run a.npz --model net.py:Net").prediction.tolist() == [0, 1] * 10
+
+
+def test_new_categories_are_reported_and_no_column_is_overwritten():
+    ua.run(patients(), target="y", drop="site", rounds=1, out="run")
+    Path("new.csv").write_text("age,ward,prediction\n50,A,mine\n60,c,yours\n")
+    assert "row 3, column ward: 'c' was not in training" in unalike("predict run new.csv").err
+    assert predicted("run new.csv")["prediction (given)"].tolist() == ["mine", "yours"]

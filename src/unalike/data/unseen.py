@@ -1,6 +1,7 @@
 """New data, read as a run's training data was."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ from unalike.data import arrays, opening
 from unalike.data.dataset import Dataset
 from unalike.data.media import folders
 from unalike.data.tables import encoding
-from unalike.data.tables.columns import Kind, Reader
+from unalike.data.tables.columns import Column, Kind, Reader
 from unalike.data.tables.formats import read_sheet, sheet_of
 from unalike.data.tables.labels import categories
+from unalike.data.tables.sheet import Sheet, fold
 from unalike.data.tables.table import source_of
 from unalike.data.tables.windows import Series
 from unalike.data.text import tokens_of
+
+log = logging.getLogger("unalike")
 
 _KINDS: dict[str, Kind] = {
     "number": "number",
@@ -95,12 +99,16 @@ def _table(
     columns = {
         n: reader.column(n, _KINDS.get(entry["role"], "words")) for n, entry in inputs.items()
     }
+    for note in (*sheet.notes, *_new_categories(sheet, columns, inputs)):
+        log.warning(note)
     shown = pd.DataFrame({sheet.titles[n]: cells.to_pandas() for n, cells in sheet.columns.items()})
     rows = np.arange(len(sheet))
     if window:
         marks = {role: name for role, name in recipe["marks"].items() if name in sheet.columns}
         keys = [categories(reader.column(n, "words"))[1] for r, n in marks.items() if r != "time"]
         times = reader.column(marks["time"]).values if "time" in marks else rows
+        if (blank := np.isnan(times)).any():
+            raise sheet.fault(marks["time"], int(blank.argmax()), "gives no time. Fill it in.")
         series = Series.of(keys or [0 * rows], times)
         if not len(rows := series.starts(window - 1)):
             raise InputError(f"{sheet.name} needs {window} rows in a run, to forecast from.")
@@ -108,3 +116,15 @@ def _table(
         shown = shown.iloc[series.order[rows + window - 1]]
     encoded = encoding.encode(columns, inputs)
     return shown, source_of(encoded, torch.from_numpy(rows), torch.zeros(len(rows)), window)
+
+
+def _new_categories(
+    sheet: Sheet, columns: Mapping[str, Column], inputs: encoding.Encoding
+) -> Iterator[str]:
+    for name, entry in inputs.items():
+        if entry["role"] == "category":
+            known, column = set(entry["levels"]), columns[name]
+            new = np.array([*(fold(level) not in known for level in column.levels), False])
+            if (rows := new[column.values]).any():
+                cause = f"was not in training, and counts as missing (such rows: {rows.sum():,})."
+                yield str(sheet.fault(name, rows.argmax(), cause))

@@ -77,9 +77,10 @@ class Own(Differentiable):
             found["loss"] = float(evidence["own loss"].double().mean())
         for name, score in self._scores.items():
             try:
-                found[name] = float(score(evidence["outputs"], evidence["targets"]))
+                value = float(score(evidence["outputs"], evidence["targets"]))
             except Exception as error:
                 raise InputError(f"The score {name} fails: {error}") from error
+            found[f"own_{name}" if name in (*found, "mean", "worst") else name] = value
         return found
 
     def _shown(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,7 +76,7 @@ def predict(
             [module(rows[k : k + size].x.to(kind)) for k in range(0, len(rows), size)]
         )
     found = pd.DataFrame(_columns(logits.float(), schema, saved), index=shown.index)
-    return pd.concat([shown.drop(columns=found.columns, errors="ignore"), found], axis=1)
+    return pd.concat([shown.rename(columns={n: f"{n} (given)" for n in found}), found], axis=1)
 
 
 def _schema(fields: Mapping[str, Any]) -> Schema:
