@@ -224,6 +224,7 @@ def test_crops_differ_between_epochs_and_never_reach_evaluation_or_depend_on_the
         ({"x_train": np.ones((4, 2))}, "two arrays that both mean x"),
         ({"y": 1}, r"same number of rows, but are x \(4, 2\), y \(\)"),
         ({"x_test": np.ones((2, 2)), "y_test": [0, 1], "client_test": [0]}, r"client_test \(1,\)"),
+        ({"x": [[0, 1], [2, 3], [4, np.nan], [6, 7]]}, r"x\[2, 1\] is not finite"),
         ({"y_test": [0, 1]}, "x_test with y_test"),
         ({"x_test": np.ones((2, 2)), "x_valid": [1], "version": 3}, "out: version, x_test, x_val"),
         ({"y": [0.0, 1, 0, 1]}, "see --task classification"),

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from unalike.core.errors import InputError
+from unalike.core.rows import Source
 from unalike.core.settings import Loading
 from unalike.data import opening
 from unalike.data.dataset import Dataset, Natural
@@ -104,6 +105,17 @@ def _used(path: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
             raise InputError(f"{path}: the arrays need the same number of rows, but are {shapes}.")
         used |= own
     return used
+
+
+def check_finite(source: Source, where: str) -> None:
+    """Arrays are used as given, and one missing value would spoil a whole model."""
+    for name, values in (("x", source.x), ("y", source.y)):
+        step = max(2**22 // max(values[:1].numel(), 1), 1)
+        for start in range(0, len(values), step) if values.is_floating_point() else ():
+            if len(found := (~values[start : start + step].isfinite()).nonzero()):
+                row, *place = found[0].tolist()
+                cell = ", ".join(map(str, (start + row, *place)))
+                raise InputError(f"{where}: {name}[{cell}] is not finite. Fill it in.")
 
 
 def is_leaf(path: Path, settings: Loading) -> bool:

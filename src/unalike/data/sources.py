@@ -39,7 +39,7 @@ def read(settings: Loading, thing: Any = None) -> Dataset:
     if thing is not None:
         from unalike.data.objects import read_object
 
-        data, origin = read_object(thing, settings), {}
+        data, origin = _finite(read_object(thing, settings), "The data"), {}
     elif not names:
         raise InputError("Name the data: a set such as digits, a file or a folder.")
     elif len(names) == 1 and (name := names[0].split(":")[0]) in DATASETS:
@@ -47,7 +47,7 @@ def read(settings: Loading, thing: Any = None) -> Dataset:
         data, origin = loader.load(settings), stated | {"data": [loader.spec or name]}
     else:
         paths = [Path(name).expanduser() for name in names]
-        data = _from_paths(paths, settings)
+        data = _finite(_from_paths(paths, settings), ", ".join(names))
         origin = stated | {"data": [str(path.resolve()) for path in paths]}
         if data.reader["kind"] not in ("table", "characters") and (
             idle := stated.keys() - _FOR_ANY
@@ -70,6 +70,15 @@ def site_names(paths: Sequence[Path]) -> list[str]:
         if len(set(names)) == len(names):
             return names
     return list(map(str, paths))
+
+
+def _finite(data: Dataset, where: str) -> Dataset:
+    from unalike.data.arrays import check_finite
+
+    for split, source in (("training", data.train), ("test", data.test)):
+        if source is not None and data.reader["kind"] == "arrays":
+            check_finite(source, f"{where}, {split} rows")
+    return data
 
 
 def _inner_names(paths: Sequence[Path]) -> list[str]:

@@ -70,6 +70,7 @@ def read_unseen(
         raise InputError(
             f"The rows have shape {tuple(given.x.shape[1:])}, but the run's {schema.shape}."
         )
+    arrays.check_finite(given, str(path or "The data"))
     scale = recipe["scale"] if given.x.dtype == torch.uint8 else None
     frame = pd.DataFrame(shown or {"row": np.arange(count)})
     return frame, Source(given.x, given.y, scale, recipe["shift"])
