@@ -10,20 +10,27 @@ if TYPE_CHECKING:
     from unalike.data.federation import Federation
     from unalike.fleet import presets as fleets
     from unalike.measures.profile import Profile
+    from unalike.study.advice import Advice, advise
+    from unalike.study.comparison import Comparison, compare, resume
     from unalike.study.conformance import check_method
     from unalike.study.federations import load, split
     from unalike.study.measuring import measure
     from unalike.study.prediction import predict
-    from unalike.study.runs import Run, resume, run
+    from unalike.study.results import Run
+    from unalike.study.runs import run
 
 __version__ = "0.1.0"
 __all__ = [
+    "Advice",
+    "Comparison",
     "Dataset",
     "Federation",
     "InputError",
     "Profile",
     "Run",
+    "advise",
     "check_method",
+    "compare",
     "fleets",
     "load",
     "measure",
@@ -48,12 +55,16 @@ _HOMES = {
     "Federation": "data.federation",
     "InputError": "core.errors",
     "Profile": "measures.profile",
-    "Run": "study.runs",
+    "Run": "study.results",
+    "Advice": "study.advice",
+    "advise": "study.advice",
+    "Comparison": "study.comparison",
+    "compare": "study.comparison",
     "check_method": "study.conformance",
     "load": "study.federations",
     "measure": "study.measuring",
     "predict": "study.prediction",
-    "resume": "study.runs",
+    "resume": "study.comparison",
     "run": "study.runs",
     "split": "study.federations",
 }

@@ -14,10 +14,11 @@ import typer
 import unalike
 from unalike.cli.flags import Data, Json, flags_of
 from unalike.core.errors import InputError
-from unalike.study.settings import Experiment, Measuring, Splitting
+from unalike.core.settings import REPEATABLE
+from unalike.study.settings import Advising, Comparing, Experiment, Measuring, Splitting
 
 if TYPE_CHECKING:
-    from unalike.study.runs import Run
+    from unalike.cli.progress import Bar
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -44,15 +45,15 @@ def _top(
 
 @app.command()
 def demo(out: Out = None, json: Json = False) -> None:
-    """Split, measure, train and report, on bundled digits with no download."""
+    """Split, measure, compare and report, on bundled digits with no download."""
     from unalike.cli import output
     from unalike.study import files, tour
 
-    federation = tour.federation()
+    out = out or files.unused_folder("demo")
     if not json:
-        output.profile(unalike.measure(federation).to_dict())
+        output.profile(unalike.measure(**tour.SPLIT).to_dict())
         output.say()
-    _train(lambda show: tour.train(federation, out or files.unused_folder("demo"), show), json)
+    _finish(lambda show: unalike.compare(out=out, progress=show.work, **tour.COMPARISON), json)
 
 
 @app.command()
@@ -120,17 +121,57 @@ def run(data: Data = None, out: Out = None, json: Json = False, **settings: Any)
     """Train one method, on DATA or as an experiment's TOML file says; flags override the file."""
     from unalike.study import runs
 
-    _train(
-        lambda show: runs.run(data or None, out=out or runs.ANYWHERE, progress=show, **settings),
+    out = out or runs.ANYWHERE
+    _finish(lambda show: runs.run(data or None, out=out, progress=show.rounds, **settings), json)
+
+
+@app.command()
+@flags_of(Experiment, Comparing, repeatable=REPEATABLE)
+def compare(data: Data = None, out: Out = None, json: Json = False, **settings: Any) -> None:
+    """Run several methods on the same splits and seeds. Repeat --method, and --skew or --lr too."""
+    from unalike.study.runs import ANYWHERE
+
+    _finish(
+        lambda show: unalike.compare(
+            data or None, out=out or ANYWHERE, progress=show.work, **settings
+        ),
         json,
     )
 
 
 @app.command()
-@flags_of(Experiment, only=("rounds", "model", "method", "loss", "score", "workers", "device"))
+@flags_of(Experiment, Advising, without=("method", "track"))
+def advise(data: Data = None, out: Out = None, json: Json = False, **settings: Any) -> None:
+    """Say whether federating is worth it, for which sites, and with which method."""
+    from unalike.study.runs import ANYWHERE
+
+    _finish(
+        lambda show: unalike.advise(
+            data or None, out=out or ANYWHERE, progress=show.work, **settings
+        ),
+        json,
+    )
+
+
+@app.command()
+@flags_of(
+    Experiment,
+    only=("rounds", "model", "method", "loss", "score", "workers", "device"),
+    repeatable=("method",),
+)
 def resume(folder: Folder, json: Json = False, **settings: Any) -> None:
-    """Finish a run that was stopped, or extend one to --rounds."""
-    _train(lambda show: unalike.resume(folder, progress=show, **settings), json)
+    """Finish a run or a comparison that was stopped, or extend one to --rounds."""
+    from unalike.study.comparison_plan import PLAN
+
+    compared = (folder / PLAN).exists()
+    if settings["method"] and not compared:
+        settings["method"] = settings["method"][-1]
+    _finish(
+        lambda show: unalike.resume(
+            folder, progress=show.work if compared else show.rounds, **settings
+        ),
+        json,
+    )
 
 
 @app.command()
@@ -163,11 +204,11 @@ def predict(
 
 @app.command()
 def report(folder: Folder, json: Json = False) -> None:
-    """Write a run's report.html again."""
+    """Write a folder's report.html and figures again."""
     from unalike.cli import output
-    from unalike.study.run_folder import RunFolder
+    from unalike.study.run_folder import write_report
 
-    path = RunFolder.open(folder).write_report()
+    path = write_report(folder)
     if json:
         output.document({"report": str(path)})
     else:
@@ -201,17 +242,22 @@ def explain(name: Annotated[str, typer.Argument(metavar="NAME")], json: Json = F
         output.explanation(item)
 
 
-def _train(start: Callable[[Any], "Run"], json: bool) -> None:
+def _finish(start: Callable[["Bar"], Any], json: bool) -> None:
+    """Do some long work under a progress bar, and print its result."""
     from unalike.cli import output
+    from unalike.cli.progress import Bar
 
     # Whatever a user's model prints must not end up in the JSON.
-    with output.progress() as show, redirect_stdout(sys.stderr):
-        result = start(show)
+    with Bar() as bar, redirect_stdout(sys.stderr):
+        result = start(bar)
+    is_run = isinstance(result, unalike.Run)
+    document = result.summary if is_run else result.to_dict()
     if json:
-        output.document(result.summary)
+        output.document(document)
     else:
-        output.summary(result.summary, result.folder)
-    if result.summary["status"] != "finished":
+        show = output.comparison if "results" in document else output.advice
+        (output.summary if is_run else show)(document, result.folder)
+    if is_run and document["status"] != "finished":
         raise typer.Exit(1)
 
 

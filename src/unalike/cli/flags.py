@@ -23,7 +23,10 @@ _METAVARS = {int: "N", float: "X"}
 
 
 def flags_of(
-    settings: type[Settings], *, only: Collection[str] | None = None
+    *settings: type[Settings],
+    only: Collection[str] | None = None,
+    without: Collection[str] = (),
+    repeatable: Collection[str] = (),
 ) -> Callable[[Command], Command]:
     """Give a command that takes `**settings` a flag for each, None unless it is given.
 
@@ -33,8 +36,8 @@ def flags_of(
     def decorate(command: Command) -> Command:
         own = inspect.signature(command).parameters.values()
         parameters = [p for p in own if p.kind is not p.VAR_KEYWORD]
-        for name, field in settings.model_fields.items():
-            if name == "data" or (only is not None and name not in only):
+        for name, field in (pair for each in settings for pair in each.model_fields.items()):
+            if name in ("data", *without) or (only is not None and name not in only):
                 continue
             kinds = _kinds(field.annotation)
             default = field.default[0] if isinstance(field.default, list) else field.default
@@ -46,7 +49,9 @@ def flags_of(
                 metavar=None if bool in kinds else _METAVARS.get(kinds[0], "TEXT"),
                 show_default=False,
             )
-            kind: Any = bool if bool in kinds else list[str] if list in kinds else str
+            kind: Any = (
+                bool if bool in kinds else list[str] if list in kinds or name in repeatable else str
+            )
             keyword = inspect.Parameter.KEYWORD_ONLY
             annotation = Annotated[kind | None, option]
             parameters.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))

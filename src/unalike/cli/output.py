@@ -1,26 +1,20 @@
 """What the commands print. Users' text is never read as markup."""
 
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from unalike.core.units import amount, duration, epsilon, score
-from unalike.report import words
+from unalike.report import tables, words
 from unalike.study.files import as_json
 
-# Where there is no terminal to draw a bar on, the seconds between two lines of progress.
-_QUIET_SECONDS = 15
 
-
-def say(text: str = "", *, error: bool = False) -> None:
-    print(text, file=sys.stderr if error else sys.stdout, flush=True)
+def say(text: str = "") -> None:
+    print(text, flush=True)
 
 
 def document(content: Mapping[str, Any]) -> None:
@@ -32,36 +26,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     made.columns[0].no_wrap = True
     for row in rows:
         made.add_row(*row)
-    Console(markup=False, highlight=False, emoji=False).print(made)
-
-
-@contextmanager
-def progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
-    """A callback for a run: a bar on a terminal, and elsewhere a line now and then."""
-    console = Console(stderr=True)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    latest = TextColumn("{task.fields[latest]}", markup=False)
-    bar = Progress("round", *columns, latest, console=console, transient=True, refresh_per_second=4)
-    task = bar.add_task("", total=None, latest="")
-    due = time.monotonic()
-
-    def show(record: dict[str, Any], planned: int) -> None:
-        nonlocal due
-        if scores := record.get("global") or record.get("personal"):
-            name, value = next(iter(scores.items()))
-            bar.update(task, latest=f"{name} {score(value, name)}")
-        bar.update(task, completed=record["round"], total=planned)
-        if console.is_terminal:
-            bar.start()
-        elif time.monotonic() >= due:
-            due = time.monotonic() + _QUIET_SECONDS
-            say(f"round {record['round']}/{planned} {bar.tasks[0].fields['latest']}", error=True)
-
-    try:
-        yield show
-    finally:
-        if console.is_terminal:
-            bar.stop()
+    for column in made.columns:
+        column.overflow = "fold"
+    width = None if sys.stdout.isatty() else 200
+    text = Console(markup=False, highlight=False, emoji=False, width=width)
+    with text.capture() as captured:
+        text.print(made)
+    say("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def profile(profile: Mapping[str, Any]) -> None:
@@ -85,6 +56,9 @@ def summary(summary: Mapping[str, Any], folder: Path | None) -> None:
     if own := summary["personal"]:
         mean, worst = (score(own[key], name) for key in ("mean", "worst"))
         say(f"  by client     {name} {score(own[name], name)}, mean {mean}, worst {worst}")
+    if selected := summary.get("selected"):
+        there = score((selected["personal"] or {}).get(name), name)
+        say(f"  selected      round {selected['round']}, the best on validation: {name} {there}")
     if summary["bytes_up"] is not None:
         traffic = f"{amount(summary['bytes_up'])} up, {amount(summary['bytes_down'])} down"
         say(f"  traffic       {traffic}; simulated time {duration(summary['simulated_seconds'])}")
@@ -93,6 +67,19 @@ def summary(summary: Mapping[str, Any], folder: Path | None) -> None:
         say(f"  privacy       {spent}, for one {promise['unit']}")
     if folder is not None:
         say(f"  report        {folder / 'report.html'}")
+
+
+def comparison(document: Mapping[str, Any], folder: Path) -> None:
+    say(words.comparison(document) + "\n")
+    table(*tables.cells(document))
+    say(f"\n{tables.caption(document)}\nReport: {folder / 'report.html'}")
+
+
+def advice(document: Mapping[str, Any], folder: Path) -> None:
+    say(words.advice(document) + "\n")
+    table(words.SITE_HEADER, list(words.site_rows(document)))
+    say(f"\nScores are {document['score']} on test rows, over {document['splits']} splits.")
+    say(f"Report: {folder / 'report.html'}\nTo train it: unalike run {folder / 'experiment.toml'}")
 
 
 def explanation(item: Mapping[str, Any]) -> None:

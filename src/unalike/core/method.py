@@ -1,7 +1,7 @@
 """A method is a tuple of parts."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
@@ -57,6 +57,8 @@ def method(
     basis: str = "",
     scenario: Mapping[str, Any] | None = None,
     exempt: Mapping[str, str] | None = None,
+    suits: Sequence[str] = (),
+    tuned: Sequence[str] = (),
 ) -> Callable[[Callable[P, Method]], Callable[P, Method]]:
     """Decorate a function that returns a `Method`, so that specs can name it.
 
@@ -68,8 +70,16 @@ def method(
         scenario: Keywords of `run` under which it works and differs from FedAvg, where the
             conformance suite's own do not serve; its `options` are the method's.
         exempt: The conformance checks that do not apply to it, each with the reason.
+        suits: What `advise` shortlists it for: any, label, feature or quantity skew, or traffic.
+        tuned: The options that tuning may scale by up to ten each way. One that trades score for
+            privacy or traffic is not among them.
     """
-    facts = {"scenario": dict(scenario or {}), "exempt": dict(exempt or {})}
+    facts = {
+        "scenario": dict(scenario or {}),
+        "exempt": dict(exempt or {}),
+        "suits": tuple(suits),
+        "tuned": tuple(tuned),
+    }
 
     def decorate(build: Callable[P, Method]) -> Callable[P, Method]:
         entry = describe(build, family=family, paper=paper, basis=basis, facts=facts)

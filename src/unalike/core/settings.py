@@ -19,6 +19,9 @@ TaskName = Literal[
     "classification", "regression", "multi-label", "segmentation", "forecasting", "next-token"
 ]
 
+# The flags that `compare` takes several times, to vary them.
+REPEATABLE = ("method", "skew", "clients", "fleet", "cohort", "epochs", "batch_size", "lr")
+
 
 def setting(default: Any, help: str) -> Any:
     return Field(default, description=help)

@@ -28,3 +28,14 @@ def score(value: float | None, name: str) -> str:
 def epsilon(value: float | None) -> str:
     """A privacy loss, which JSON gives as null where there is no bound."""
     return "∞" if value is None else f"{value:.4g}"
+
+
+def gap(value: float | None, name: str) -> str:
+    """A difference in the named score, with its sign; in points, if the score is a percentage."""
+    if value is None:
+        return "n/a"
+    return f"{100 * value:+.1f}" if name in _PERCENTAGES else f"{value:+.3g}"
+
+
+def unit_of_gaps(name: str) -> str:
+    return " points" if name in _PERCENTAGES else ""

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 from unalike.core.errors import InputError
 from unalike.core.rows import InputKind, Schema, Source, TaskKind
 from unalike.data.groups import Groups
-from unalike.data.targets import Levels, read_targets
+from unalike.data.targets import IGNORED, Levels, read_targets
 
 
 class Natural(NamedTuple):
@@ -139,14 +140,21 @@ class Dataset:
         scaling = {"scale": self.train.scale, "shift": self.train.shift}
         return Encoded(self.train, self.test, self.schema, {**self.reader, **scaling})
 
-    def encoded_like(self, other: Encoded) -> Source:
-        """The training rows, encoded as `other` is."""
+    def encoded_like(self, other: Encoded, classes: Sequence[str]) -> Source:
+        """The training rows, encoded as `other` is, whose `classes` these are."""
         if self.schema.shape != other.schema.shape:
             raise InputError(
                 f"The public data has rows of shape {self.schema.shape}, "
                 f"but the clients' have {other.schema.shape}."
             )
-        return self.train
+        return replace(self.train, y=self._relabelled(classes))
+
+    def _relabelled(self, classes: Sequence[str]) -> Tensor:
+        """The targets, with classes matched by name. Rows without a match have none."""
+        if self.task != "classification" or not classes:
+            return self.train.y
+        known = {name.casefold(): place for place, name in enumerate(classes)}
+        return torch.tensor([known.get(n.casefold(), IGNORED) for n in self.classes])[self.train.y]
 
     @property
     def whole(self) -> Encoded:

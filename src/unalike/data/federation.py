@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,13 @@ class Federation:
                 deal_like(members, data.strata, data.strata_of(data.test.y), draw),
             )
         return cls(dataset=data, members=members, train=train, test=test, notes=data.notes)
+
+    def holding_out(self, fraction: float, seed: int) -> "Federation":
+        """The same clients with other test rows held out, unless the data has a test split."""
+        if self.dataset.test is not None:
+            return self
+        train, test = hold_out(self.members, self.dataset, fraction, generator(seed, "test rows"))
+        return replace(self, train=train, test=test, recipe={}, folder=None)
 
     def __len__(self) -> int:
         return len(self.members)
@@ -179,11 +186,14 @@ class Federation:
         self,
         *,
         validation: float,
-        public: "float | Dataset | None",
+        public: float | Dataset | Callable[[Encoded], Source] | None,
         seed: int,
         device: torch.device,
     ) -> "Federation":
-        """The federation on `device`, with validation and public rows taken from training rows."""
+        """The federation on `device`, with validation and public rows taken from training rows.
+
+        `public` may instead be other data, or a function that reads some under the encoding.
+        """
         train, data = self.train, self.dataset
         given, held = None, None
         if isinstance(public, float) and public:
@@ -194,11 +204,13 @@ class Federation:
             train, held = hold_out(train, data, validation, generator(seed, "validation rows"))
         made = replace(self, train=train, validation=held, device=device)
         if isinstance(public, Dataset):
-            source = public.encoded_like(made.encoded).to(device)
+            source = public.encoded_like(made.encoded, data.classes).to(device)
             rows: Rows | None = Rows(source, np.arange(len(source)))
         else:
             stored = made.sources[0]
             plain = stored.plain if isinstance(stored, Altered) else stored
             rows = None if given is None else Rows(plain, np.sort(given.rows))
+        if callable(public):
+            rows = Rows(source := public(made.encoded).to(device), np.arange(len(source)))
         object.__setattr__(made, "public", rows)
         return made

@@ -12,7 +12,7 @@ from unalike.core.rows import TaskKind
 MAX_CLASSES = 100_000
 TARGET_BINS = 10
 IGNORED = -1
-"""The target of a position that is only padding."""
+"""The target of a position that is only padding, or of a public row that has no known class."""
 
 
 class Targets(NamedTuple):

@@ -1,7 +1,9 @@
 """New data, read as a run's training data was."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,16 @@ from unalike.core.errors import InputError
 from unalike.core.rows import Schema, Source
 from unalike.core.settings import Loading
 from unalike.data import arrays, opening
-from unalike.data.dataset import Dataset
+from unalike.data.dataset import Dataset, Encoded
 from unalike.data.media import folders
 from unalike.data.tables import encoding
 from unalike.data.tables.columns import Column, Kind, Reader
 from unalike.data.tables.formats import read_sheet, sheet_of
 from unalike.data.tables.labels import categories
-from unalike.data.tables.sheet import Sheet, fold
+from unalike.data.tables.sheet import Sheet, fold, key
 from unalike.data.tables.table import source_of
 from unalike.data.tables.windows import Series
+from unalike.data.targets import IGNORED
 from unalike.data.text import tokens_of
 
 log = logging.getLogger("unalike")
@@ -74,6 +77,26 @@ def read_unseen(
     scale = recipe["scale"] if given.x.dtype == torch.uint8 else None
     frame = pd.DataFrame(shown or {"row": np.arange(count)})
     return frame, Source(given.x, given.y, scale, recipe["shift"])
+
+
+def read_public(settings: Loading, encoded: Encoded) -> Source:
+    """A table under the clients' encoding. It needs no target, and a row with none is `IGNORED`."""
+    shown, source = read_unseen(settings, None, encoded.recipe, encoded.schema)
+    like = encoded.train.y
+    y = like.new_full(
+        (len(source), *like.shape[1:]), math.nan if like.is_floating_point() else IGNORED
+    )
+    titles = {key(title): title for title in shown}
+    for place, (name, target) in enumerate(encoded.recipe["targets"].items()):
+        if key(name) in titles and not encoded.recipe["window"]:
+            cells = shown[titles[key(name)]].astype("str").fillna("")
+            known = {fold(label): code for code, label in enumerate(target.get("classes", ()))}
+            values = cells.map(fold).map(known) if known else pd.to_numeric(cells, "coerce")
+            found = torch.tensor(values.to_numpy(float))
+            y.view(len(y), -1)[:, place] = (
+                found if y.is_floating_point() else found.nan_to_num(IGNORED)
+            )
+    return replace(source, y=y)
 
 
 def _picture_form(schema: Schema) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,22 +33,24 @@ def client_model(server: Coordinator, client: int) -> Model:
     return server.backend.client_model(_request(server, [client], None, personal=True))
 
 
-def evaluate(server: Coordinator) -> tuple[dict[str, Any], list[float]]:
-    """The `global` and `personal` scores, and each client's main personal score."""
+def evaluate(
+    server: Coordinator, *, validating: bool = False
+) -> tuple[dict[str, Any], list[Evidence]]:
+    """The `global` and `personal` scores, and what each client said of its own model."""
     model = shared_model(server)
     personal = model is None or server.assembly.personalises
     request = _request(server, range(server.setup.clients), model, personal=personal)
+    request = replace(request, validating=validating)
     messages = [reply.message for reply in server.backend.exchange(request)]
     task = server.setup.task
     shared = None if model is None else _pooled(task, [m[SHARED] for m in messages])
     own = [message[PERSONAL if personal else SHARED] for message in messages]
     pooled = _pooled(task, own) if personal else shared
-    each = [task.main(evidence) if _rows(evidence) else math.nan for evidence in own]
-    scored = [score for score, evidence in zip(each, own, strict=True) if _rows(evidence)]
+    scored = [task.main(evidence) for evidence in own if rows_in(evidence)]
     if pooled is not None:
         worst = min if task.higher_is_better else max
         pooled = pooled | {"mean": math.fsum(scored) / len(scored), "worst": worst(scored)}
-    return {"global": shared, "personal": pooled}, each
+    return {"global": shared, "personal": pooled}, own
 
 
 def _request(
@@ -61,8 +64,8 @@ def _request(
 
 def _pooled(task: Task, evidence: Sequence[Evidence]) -> dict[str, float] | None:
     joined = {name: torch.cat([each[name] for each in evidence]) for name in evidence[0]}
-    return task.scores(joined) if _rows(joined) else None
+    return task.scores(joined) if rows_in(joined) else None
 
 
-def _rows(evidence: Evidence) -> int:
+def rows_in(evidence: Evidence) -> int:
     return len(next(iter(evidence.values())))

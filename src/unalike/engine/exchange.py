@@ -29,6 +29,7 @@ class Request:
     Attributes:
         with_model: Whether each call carries the model that the router chose.
         observing: Whether it is part of an evaluation, which changes no client's state.
+        validating: Whether scores are of the validation rows, in place of the test rows.
     """
 
     task: str
@@ -36,6 +37,7 @@ class Request:
     calls: Sequence[Call]
     with_model: bool = False
     observing: bool = False
+    validating: bool = False
 
 
 class Backend(Protocol):

@@ -1,5 +1,6 @@
 """The one round loop."""
 
+import math
 import time
 from typing import Any
 
@@ -14,12 +15,18 @@ class Rounds:
     """Plays a method's rounds one by one, and can stop and go on between any two.
 
     Attributes:
-        client_scores: Each client's main personal score at the last evaluation.
+        evidence: What each client said of its test rows at the last evaluation.
     """
 
-    def __init__(self, server: Coordinator) -> None:
-        self.server = server
-        self.client_scores: list[float] = []
+    def __init__(self, server: Coordinator, *, validates: bool) -> None:
+        self.server, self._validates = server, validates
+        self.evidence: list[evaluation.Evidence] = []
+
+    @property
+    def client_scores(self) -> list[float]:
+        """Each client's main personal score at the last evaluation."""
+        main = self.server.setup.task.main
+        return [main(each) if evaluation.rows_in(each) else math.nan for each in self.evidence]
 
     @torch.no_grad()
     def play(self, *, evaluate: bool) -> dict[str, Any]:
@@ -57,8 +64,10 @@ class Rounds:
 
     @torch.no_grad()
     def evaluate(self) -> dict[str, Any]:
-        """The `global` and `personal` scores as things stand."""
-        scores, self.client_scores = evaluation.evaluate(self.server)
+        """The `global` and `personal` scores as things stand, and the same under `validation`."""
+        scores, self.evidence = evaluation.evaluate(self.server)
+        if self._validates:
+            scores["validation"] = evaluation.evaluate(self.server, validating=True)[0]
         return scores
 
     def snapshot(self) -> dict[str, Any]:

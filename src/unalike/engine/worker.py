@@ -48,7 +48,7 @@ class Worker:
             self._advance(clients, [self._train(client) for client in clients])
             return [self._trained(client) for client in clients]
         if request.task == SCORE:
-            self._score(clients, personal=request.with_model)
+            self._score(clients, request)
         elif request.task == COUNT:
             for client in clients:
                 client.outbox[SIZE.name] = len(client.data)
@@ -180,15 +180,16 @@ class Worker:
         part = self.assembly.one("personalise")
         self._advance(clients, [self._hook(part, "personalise", client) for client in clients])
 
-    def _score(self, clients: Sequence[Client], *, personal: bool) -> None:
+    def _score(self, clients: Sequence[Client], request: Request) -> None:
         """Fill outboxes with evidence on test rows: of the shared model, and of clients' own."""
-        rows = [self.federation.test_rows(client.id) for client in clients]
+        held = self.federation.validation_rows if request.validating else self.federation.test_rows
+        rows = [held(client.id) for client in clients]
         if (weights := clients[0].inbox.get(SHARED)) is not None:
             evidence = self._evidence(self.setup.model.having(weights), Rows.join(rows))
             pieces = {name: v.split([len(r) for r in rows]) for name, v in evidence.items()}
             for k, client in enumerate(clients):
                 client.outbox[SHARED] = {name: piece[k] for name, piece in pieces.items()}
-        if personal:
+        if request.with_model:
             self._personalise(clients)
             for client, own in zip(clients, rows, strict=True):
                 client.outbox[PERSONAL] = self._evidence(client.model, own)

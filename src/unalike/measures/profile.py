@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from unalike.measures import levels
 from unalike.measures.evidence import Evidence, Measure, Result, Unavailable
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +40,23 @@ class Profile:
     def __repr__(self) -> str:
         shown = ", ".join(f"{axis} {found['level']:.3f}" for axis, found in self.axes.items())
         return f"Profile({len(self.ids):,} clients; {shown})"
+
+    def _repr_html_(self) -> str:
+        import pandas as pd
+
+        rows = {
+            axis: {k: found.get(k) for k in ("level", "p_value", "bits")}
+            for axis, found in self.axes.items()
+        }
+        return str(pd.DataFrame(rows).T.to_html(na_rep=""))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each client: its rows, and its own value on each axis and measure."""
+        import pandas as pd
+
+        found = {name: each.get("clients") for name, each in (self.axes | self.measures).items()}
+        columns = {"rows": self._evidence.sizes} | {n: v for n, v in found.items() if v is not None}
+        return pd.DataFrame(columns, pd.Index(self.ids, name="client"))
 
     @property
     def ids(self) -> list[str]:

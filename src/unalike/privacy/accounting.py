@@ -17,3 +17,15 @@ def sampled_gaussian_epsilon(noise: float, rate: float, releases: int, delta: fl
     accounting = require("dp_accounting", extra="privacy")
     release = accounting.PoissonSampledDpEvent(rate, accounting.GaussianDpEvent(noise))
     return float(accounting.rdp.RdpAccountant().compose(release, releases).get_epsilon(delta))
+
+
+def noise_for(epsilon: float, rate: float, releases: int, delta: float) -> float:
+    """The least noise, rounded up to a thousandth, with which those releases stay within ε."""
+    accounting = require("dp_accounting", extra="privacy")
+
+    def event(noise: float) -> object:
+        release = accounting.PoissonSampledDpEvent(rate, accounting.GaussianDpEvent(noise))
+        return accounting.SelfComposedDpEvent(release, releases)
+
+    found = accounting.calibrate_dp_mechanism(accounting.rdp.RdpAccountant, event, epsilon, delta)
+    return math.ceil(1000 * found) / 1000

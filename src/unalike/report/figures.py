@@ -1,15 +1,16 @@
 """The report's figures, as SVG."""
 
 import io
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -74,17 +75,78 @@ def ranked(values: Sequence[float], label: str) -> str:
     return _svg(axes)
 
 
-def curves(lines: Mapping[str, Sequence[tuple[float, float]]], label: str) -> str:
-    """Named lines of (round, value)."""
+class Line(NamedTuple):
+    """A curve, with the band around it if it has one."""
+
+    x: Sequence[float | None]
+    y: Sequence[float | None]
+    low: Sequence[float | None] = ()
+    high: Sequence[float | None] = ()
+
+
+def curves(
+    lines: Mapping[str, Line], across: str, label: str, levels: Mapping[str, float] | None = None
+) -> str:
+    """Named lines, and horizontal `levels` to hold them against. Dashes repeat what colours say."""
     axes = _axes()
-    for (name, points), dashes in zip(lines.items(), ("-", "--", ":"), strict=False):
-        axes.plot(*zip(*points, strict=True), dashes, label=name, marker="." * (len(points) < 30))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="round", ylabel=label)
+    for (name, line), dashes in zip(
+        lines.items(), itertools.cycle(("-", "--", "-.", ":")), strict=False
+    ):
+        x, y, low, high = (np.array(values, float) for values in line)
+        (drawn,) = axes.plot(x, y, dashes, label=_short(name), marker="." * (len(x) < 5))
+        if len(low):
+            axes.fill_between(x, low, high, color=drawn.get_color(), alpha=0.15, linewidth=0)
+    for (name, level), pattern in zip(
+        (levels or {}).items(), ((0, (1, 2)), (0, (6, 3))), strict=False
+    ):
+        axes.axhline(level, color="#555555", linestyle=pattern, linewidth=1, label=name)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=across == "round"))
+    if across != "round":
+        axes.xaxis.set_major_formatter(EngFormatter("B" if across == "traffic" else "s"))
+    axes.set(xlabel=across, ylabel=label)
     axes.grid(alpha=0.25)
-    if len(lines) > 1:
-        axes.legend(frameon=False)
+    if len(lines) + len(levels or {}) > 1:
+        axes.legend(frameon=False, fontsize=8)
     return _svg(axes)
+
+
+def against(alone: np.ndarray, others: Mapping[str, np.ndarray], label: str) -> str:
+    """Each client's score under each method, over its score alone."""
+    axes = _axes()
+    shown = np.unique(np.linspace(0, len(alone) - 1, 300).astype(int))
+    for (name, scores), marker in zip(others.items(), itertools.cycle("os^Dv"), strict=False):
+        axes.scatter(
+            alone[shown],
+            scores[shown],
+            s=14,
+            alpha=0.6,
+            marker=marker,
+            linewidths=0,
+            label=_short(name),
+        )
+    middle = float(np.nanmean(alone))
+    axes.axline((middle, middle), slope=1, color="#555555", linewidth=1)
+    axes.set(xlabel=f"{label} alone", ylabel=f"{label} federated")
+    axes.legend(frameon=False, fontsize=8)
+    return _svg(axes)
+
+
+def intervals(names: Sequence[str], values: np.ndarray, label: str) -> str:
+    """For each name, its value between a low and a high one."""
+    axes = _axes()
+    middle, low, high = values.T
+    axes.errorbar(
+        middle, range(len(names)), xerr=[middle - low, high - middle], fmt="o", markersize=4
+    )
+    axes.axvline(0, color="#555555", linewidth=1)
+    _name_ticks(axes.yaxis, names, most=MAX_NAMES)
+    axes.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
+    return _svg(axes)
+
+
+def _short(name: str) -> str:
+    """A legend leaves out a label that opens with an underscore."""
+    return name.lstrip("_")[:32]
 
 
 def _axes() -> Axes:

@@ -1,6 +1,7 @@
-"""Read a run folder, and fill the page."""
+"""Read the folder of a run, a comparison or an advice, and fill its page."""
 
 import json
+import re
 import shlex
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -8,67 +9,116 @@ from pathlib import Path
 from typing import Any
 
 from unalike.core.errors import InputError
-from unalike.report import figures
+from unalike.core.settings import REPEATABLE, Loading
+from unalike.report import figures, pictures, tables, words
 from unalike.report.profile import section
 from unalike.report.templating import fill
 
 
-def render(folder: Path) -> str:
-    """The report of a run, finished or not."""
+def render(folder: Path) -> tuple[str, dict[str, str]]:
+    """The page, and its figures by file name. A run need not be finished."""
+    compared = (folder / "comparison.toml").exists()
+    source = folder / ("comparison.toml" if compared else "experiment.toml")
+    if not source.exists():
+        raise InputError(f"{folder} is not a run folder: it has no experiment.toml.")
     try:
-        settings = tomllib.loads((folder / "experiment.toml").read_text(encoding="utf-8"))
-        profile, summary, clients = (
-            json.loads(path.read_bytes()) if path.exists() else None
-            for path in (folder / f"{name}.json" for name in ("profile", "summary", "clients"))
-        )
+        settings = tomllib.loads(source.read_text(encoding="utf-8"))
+        found = {
+            path.stem: json.loads(path.read_bytes())
+            for path in folder.glob("*.json")
+            if path.stem in _DOCUMENTS
+        }
         log = folder / "rounds.jsonl"
         lines = log.read_bytes().splitlines(keepends=True) if log.exists() else []
         history = [json.loads(line) for line in lines if line.endswith(b"\n")]
     except ValueError as error:
         raise InputError(f"A file in {folder} is damaged: {error}") from error
+    if compared and "comparison" not in found:
+        raise InputError(f"{folder} is unfinished. Finish it: unalike resume {folder}")
     record = settings.pop("record", {})
     settings.pop("format", None)
     with figures.styled():
-        learning = list(_learning(history, clients if summary else None))
-        profile = section(profile) if profile else None
-    return fill(
-        "run.html",
+        profile = section(found["profile"]) if "profile" in found else None
+        if compared:
+            verb, values = "compare", _comparison(found["comparison"])
+        elif "advice" in found:
+            verb, values = "advise", _advice(found["advice"])
+            settings = {k: v for k, v in (settings | record["asked"]).items() if k != "method"}
+        else:
+            verb, values = "run", _run(found.get("summary"), history, found.get("clients"))
+    line = None if record.get("objects") else command(verb, settings, source)
+    page = fill(
+        f"{verb}.html",
+        **values,
         settings=settings,
         versions=record.get("versions", {}),
-        summary=summary,
-        rounds=len(history),
-        dropped=sum(len(entry.get("dropped", ())) for entry in history),
         profile=profile,
-        learning=learning,
-        command=None if record.get("objects") else command(settings),
+        command=line,
     )
+    drawn = [*values["figures"], *(profile["figures"] if profile else ())]
+    return page, {re.sub(r"\W+", "-", title.lower()).strip("-")[:100]: svg for title, svg in drawn}
 
 
-def command(settings: Mapping[str, Any]) -> str:
-    """The command line that has these settings."""
-    words = ["unalike", "run"]
+_DOCUMENTS = ("profile", "summary", "clients", "comparison", "advice")
+
+
+def command(verb: str, settings: Mapping[str, Any], source: Path) -> str:
+    """The command line with these settings; if flags cannot say them, one that names the file."""
+    repeatable = (
+        (*REPEATABLE, "data", "model", "optimizer", "schedule", "score", "track")
+        if verb == "compare"
+        else settings
+    )
+    line = ["unalike", verb]
     for key, value in settings.items():
+        items = value if isinstance(value, list) else [value]
+        if any(isinstance(item, list) for item in items) or (
+            len(items) > 1 and key not in (*repeatable, *Loading.model_fields)
+        ):
+            return shlex.join(["unalike", verb, str(source)])
         flag = [] if key == "data" else [f"--{key.replace('_', '-')}"]
-        for item in value if isinstance(value, list) else [value]:
-            words += flag * item if isinstance(item, bool) else [*flag, str(item)]
-    return shlex.join(words)
+        for item in items:
+            line += flag * item if isinstance(item, bool) else [*flag, str(item)]
+    return shlex.join(line)
 
 
-def _learning(history: list[dict[str, Any]], clients: Any) -> Iterator[tuple[str, str]]:
-    def points(kind: str, key: str) -> list[tuple[float, float]]:
-        values = ((entry["round"], (entry.get(kind) or {}).get(key)) for entry in history)
-        return [(number, value) for number, value in values if value is not None]
+def _run(summary: Any, history: list[dict[str, Any]], clients: Any) -> dict[str, Any]:
+    return {
+        "summary": summary,
+        "rounds": len(history),
+        "dropped": sum(len(entry.get("dropped", ())) for entry in history),
+        "figures": list(pictures.of_run(history, clients if summary else None)),
+        "promises": [("", promise) for promise in summary["privacy"]] if summary else [],
+    }
 
-    scored = next((entry["personal"] for entry in history if entry.get("personal")), None)
-    if scored is not None:
-        name = next(iter(scored))
-        lines = {"shared model": points("global", name), "own models": points("personal", name)}
-        if lines["own models"] == lines["shared model"]:
-            del lines["own models"]
-        lines["worst client"] = points("personal", "worst")
-        yield "On test rows", figures.curves({k: v for k, v in lines.items() if v}, name)
-    if losses := [(e["round"], e["train_loss"]) for e in history if e["train_loss"] is not None]:
-        yield "While training", figures.curves({"loss": losses}, "training loss")
-    each = [value for value in (clients or {}).get("scores", ()) if value is not None]
-    if scored is not None and each:
-        yield "Each client, on its own test rows", figures.ranked(each, next(iter(scored)))
+
+def _comparison(document: Mapping[str, Any]) -> dict[str, Any]:
+    promises = {row["method"]: run for row in document["results"] for run in row["runs"][:1]}
+    return {
+        "finding": words.comparison(document),
+        "cells": tables.cells(document),
+        "caption": tables.caption(document),
+        "tuned": list(_tuned(document)),
+        "figures": list(pictures.of_comparison(document)),
+        "promises": [
+            (name, promise) for name, run in promises.items() for promise in run["privacy"]
+        ],
+    }
+
+
+def _tuned(document: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for row in tables.rows_of(document):
+        if chosen := dict.fromkeys(
+            f"{t.get('method', '')} at lr {t['lr']}" for t in row.get("tuned", ())
+        ):
+            yield " ".join([*map(str, row["setting"].values()), row["method"]]), "; ".join(chosen)
+
+
+def _advice(document: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "advice": document,
+        "finding": words.advice(document),
+        "cells": (words.SITE_HEADER, list(words.site_rows(document))),
+        "figures": list(pictures.of_advice(document)),
+        "promises": [(document["recommended"], promise) for promise in document["privacy"]],
+    }

@@ -1,9 +1,13 @@
-"""A profile in plain sentences, for the terminal and the page."""
+"""Findings in plain sentences, for the terminal and the page."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from unalike.core.units import gap, score, unit_of_gaps
+
 _GRADES = ((0.02, "hardly"), (0.1, "a little"), (0.3, "clearly"), (0.6, "strongly"))
+SITE_HEADER = ("site", "rows", "alone", "federated", "gain", "95% interval", "verdict")
+_SETTINGS_TOLD = 4
 _SUBJECTS = {
     "label": "in their targets",
     "quantity": "in size",
@@ -47,6 +51,58 @@ def measure_rows(profile: Mapping[str, Any]) -> Iterator[tuple[str, str, str, st
             "" if found.get(k) is None else f"{found[k]:.4g}" for k in ("value", "shuffled")
         )
         yield name, value, chance, _p(found.get("p_value"))
+
+
+def comparison(document: Mapping[str, Any]) -> str:
+    """Under each setting, which method leads, and whether the seeds bear that out."""
+    name, sign, sentences = document["score"], 1 if document["higher_is_better"] else -1, []
+    settings: dict[str, list[Mapping[str, Any]]] = {}
+    for row in document["results"]:
+        settings.setdefault(", ".join(f"{k} {v}" for k, v in row["setting"].items()), []).append(
+            row
+        )
+    for setting, rows in list(settings.items())[:_SETTINGS_TOLD]:
+        opening = f"With {setting}, " if setting else ""
+        if not (scored := [row for row in rows if row["mean"] is not None]):
+            sentences.append(f"{opening}no method finished with a score.")
+            continue
+        best = max(scored, key=lambda row: sign * row["mean"])
+        verb = "leads with" if len(rows) > 1 else "has"
+        told = f"{opening}{best['method']} {verb} {name} {score(best['mean'], name)}"
+        if (found := best["difference"]) and found["mean"] is not None:
+            told += f", {gap(found['mean'], name)}{unit_of_gaps(name)} against {rows[0]['method']}"
+            clear = found["low"] is not None and (found["low"] > 0 or found["high"] < 0)
+            told += "" if clear else "; these seeds cannot tell that from chance"
+        sentences.append(f"{told}.")
+    return " ".join(sentences)
+
+
+def advice(document: Mapping[str, Any]) -> str:
+    verdicts = [site["verdict"] for site in document["clients"]]
+    gain, lose, unsure = (verdicts.count(verdict) for verdict in ("gains", "loses", "can't tell"))
+    told = (
+        f"Federating clearly helps {gain} of {len(verdicts)} sites"
+        if gain
+        else "Federating clearly helps no site"
+    )
+    told += f", and harms {lose}" if lose else ""
+    told += f"; for {unsure}, the data cannot tell." if unsure else "."
+    return f"{told} {'Use' if gain > lose else 'If you federate, use'} {document['recommended']}."
+
+
+def site_rows(document: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+    name = document["score"]
+    for site in document["clients"]:
+        scores = (score(site[key], name) for key in ("alone", "federated"))
+        interval = f"{gap(site['low'], name)} to {gap(site['high'], name)}"
+        yield (
+            site["client"],
+            f"{site['rows']:,}",
+            *scores,
+            gap(site["gain"], name),
+            interval,
+            site["verdict"],
+        )
 
 
 def _detail(axis: str, profile: Mapping[str, Any]) -> str:

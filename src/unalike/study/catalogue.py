@@ -25,6 +25,7 @@ from unalike.measures.evidence import MEASURES
 from unalike.models.zoo import MODELS, Blueprint
 from unalike.skews.skew import SKEWS
 from unalike.study import code
+from unalike.study.tracking import TRACKERS
 
 log = logging.getLogger("unalike")
 
@@ -39,6 +40,7 @@ KINDS: dict[str, Registry[Any]] = {
     "optimizers": OPTIMIZERS,
     "schedules": SCHEDULES,
     "augmentations": AUGMENTATIONS,
+    "trackers": TRACKERS,
 }
 
 

@@ -5,6 +5,7 @@ import logging
 import operator
 import os
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from unalike.core import spec
 from unalike.core.errors import InputError
 from unalike.core.options import BelowOne, validate
 from unalike.core.registry import Named
+from unalike.core.rows import Source
 from unalike.core.settings import Loading
 from unalike.data import sources
-from unalike.data.dataset import Dataset
+from unalike.data.dataset import Dataset, Encoded
 from unalike.data.federation import Federation
 from unalike.skews.dealing import dressed, federate
 from unalike.skews.skew import SKEWS, Skew
@@ -89,12 +91,18 @@ def federation_for(settings: Splitting, given: Any = None) -> Federation:
     return replace(made, recipe=recipe | {key: value for key, value in dealt.items() if value})
 
 
-def public_data(text: str, settings: Loading) -> float | Dataset:
+def public_data(text: str, clients: Federation) -> float | Dataset | Callable[[Encoded], Source]:
     """What `--public` names: a share of the rows, or other data, read as the clients' is."""
     try:
         share = float(text)
     except ValueError:
-        return sources.read(settings.having(data=[text], client_column=None))
+        reading = {k: v for k, v in clients.dataset.origin.items() if k in _READING}
+        settings = Loading.of(reading | {"data": text, "client_column": None})
+        if clients.dataset.reader["kind"] != "table" or not Path(text).is_file():
+            return sources.read(settings)
+        from unalike.data.unseen import read_public
+
+        return functools.partial(read_public, settings)
     return float(validate(share, BelowOne, name="public"))
 
 

@@ -76,7 +76,10 @@ def as_json(document: Any) -> str:
     return json.dumps(plain(document), allow_nan=False) + "\n"
 
 
-def as_toml(settings: Mapping[str, Any], record: Mapping[str, Any]) -> str:
+def unlisted(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings as a user would write them, with a list of one as a single value."""
-    single = {k: v[0] if isinstance(v, list) and len(v) == 1 else v for k, v in settings.items()}
-    return tomli_w.dumps({"format": FORMAT, **single, RECORD: record})
+    return {k: v[0] if isinstance(v, list) and len(v) == 1 else v for k, v in settings.items()}
+
+
+def as_toml(settings: Mapping[str, Any], record: Mapping[str, Any]) -> str:
+    return tomli_w.dumps({"format": FORMAT, **unlisted(settings), RECORD: record})

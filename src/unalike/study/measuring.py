@@ -68,9 +68,9 @@ def _wanted(specs: Sequence[str]) -> tuple[dict[str, Measure], bool]:
 
 
 def _subject(settings: Measuring, given: Any) -> tuple[Federation, tuple[np.ndarray, int] | None]:
-    from unalike.study import run_folder, runs
+    from unalike.study import results, run_folder
 
-    if isinstance(given, runs.Run):
+    if isinstance(given, results.Run):
         server = given._built.server
         return given._built.federation, (server.kept.attended, server.round)
     folder = Path(settings.data[0]) if settings.data else None

@@ -137,7 +137,9 @@ def _columns(logits: Tensor, schema: Schema, saved: Mapping[str, Any]) -> dict[s
             if isinstance(own, Regression):
                 found[f"predicted {target.name}"] = own.values(share)[:, 0].numpy()
             else:
-                names = np.array(saved["reader"]["targets"][target.name]["classes"], object)
+                stated = saved["reader"].get("targets", {}).get(target.name, {}).get("classes")
+                usual = classes if len(classes) == target.classes else range(target.classes)
+                names = np.array(stated or usual, object)
                 found[f"predicted {target.name}"] = names[share.argmax(1).numpy()]
         return found
     if isinstance(task, Regression):

@@ -5,7 +5,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from unalike.study.settings import FORMAT, RECORD, read_toml
 EXPERIMENT, ROUNDS, SUMMARY = "experiment.toml", "rounds.jsonl", "summary.json"
 MODEL, CLIENTS, PROFILE, REPORT = "model.safetensors", "clients", "profile.json", "report.html"
 ENCODING = "encoding.json"
+SELECTED = "selected.safetensors"
 CHECKPOINT = "checkpoint/state.safetensors"
 
 # A checkpoint is due after this many times what the last one took, which keeps them near 3%.
@@ -68,15 +69,9 @@ class RunFolder:
             self.path / EXPERIMENT, files.as_toml(settings, {**record, "versions": versions})
         )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other processes from running in the folder."""
+    def locked(self) -> AbstractContextManager[None]:
         (self.path / CHECKPOINT).parent.mkdir(exist_ok=True)
-        try:
-            with filelock.FileLock((self.path / CHECKPOINT).with_name("lock"), timeout=0):
-                yield
-        except filelock.Timeout as error:
-            raise InputError(f"Another process is running in {self.path}.") from error
+        return locked((self.path / CHECKPOINT).with_name("lock"))
 
     def read_checkpoint(self, device: torch.device) -> dict[str, Any] | None:
         path = self.path / CHECKPOINT
@@ -148,7 +143,26 @@ class RunFolder:
         (self.path / SUMMARY).unlink(missing_ok=True)
 
     def write_report(self) -> Path:
-        from unalike.report.page import render
+        return write_report(self.path)
 
-        files.write(self.path / REPORT, render(self.path))
-        return self.path / REPORT
+
+@contextmanager
+def locked(lock: Path) -> Iterator[None]:
+    """Keep other processes from running in a folder."""
+    try:
+        with filelock.FileLock(lock, timeout=0):
+            yield
+    except filelock.Timeout as error:
+        raise InputError(f"Another process is running there: it holds {lock}.") from error
+
+
+def write_report(folder: Path) -> Path:
+    """The page of a run, a comparison or an advice, and each of its figures as SVG."""
+    from unalike.report.page import render
+
+    page, figures = render(folder)
+    (folder / "figures").mkdir(exist_ok=True)
+    for name, svg in figures.items():
+        files.write(folder / "figures" / f"{name}.svg", svg)
+    files.write(folder / REPORT, page)
+    return folder / REPORT

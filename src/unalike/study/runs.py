@@ -1,137 +1,28 @@
 """Run an experiment, or go on with one."""
 
 import dataclasses
-import functools
 import logging
-import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-
 from unalike.core.errors import InputError, unknown
-from unalike.engine import evaluation
-from unalike.engine.state import Diverged
+from unalike.data.named import DATASETS
 from unalike.study import code, federations, files, simulation
 from unalike.study.measuring import measure
-from unalike.study.run_folder import CLIENTS, ENCODING, EXPERIMENT, PROFILE, ROUNDS, RunFolder
+from unalike.study.results import Callback, Progress, Run
+from unalike.study.run_folder import ENCODING, EXPERIMENT, PROFILE, ROUNDS, RunFolder
 from unalike.study.settings import FORMAT, RECORD, Experiment, read_toml
 from unalike.study.simulation import Simulation
 
 log = logging.getLogger("unalike")
 
-Progress = Callable[[dict[str, Any], int], None]
-"""Called after each round, with its record and the number of rounds planned."""
-
 ANYWHERE = Path("runs")
 """As `out`: where the experiment's file says, or else a new folder under `runs/`."""
 
-MAX_EXPORTED_CLIENTS = 1000
 _CODE_SETTINGS = ("model", "method", "loss", "score")
 _FREE_ON_RESUME = ("rounds", "workers", "device")
-
-
-class Run:
-    """What training left.
-
-    Attributes:
-        history: A dict for each round.
-        summary: Totals, and the last round's scores.
-        folder: The run folder, or None.
-    """
-
-    def __init__(self, built: Simulation, folder: RunFolder | None) -> None:
-        self.history: list[dict[str, Any]] = []
-        self.summary: dict[str, Any] = {}
-        self.folder = None if folder is None else folder.path
-        self._built, self._store = built, folder
-
-    def __repr__(self) -> str:
-        return (
-            f"Run({self.summary['method']}, {self.summary['status']}, {len(self.history)} rounds)"
-        )
-
-    @functools.cached_property
-    def model(self) -> nn.Module | None:
-        """The shared model as a plain module, or None if clients share no whole model."""
-        with self._built.backend.running(), torch.no_grad():
-            model = evaluation.shared_model(self._built.server)
-        return None if model is None else model.to_module()
-
-    def client_model(self, client: int) -> nn.Module:
-        """The model that a client ends with, as a plain module."""
-        self._built.federation.indices(client)  # refuses a client that does not exist
-        with self._built.backend.running(), torch.no_grad():
-            return evaluation.client_model(self._built.server, client).to_module()
-
-    def _play(self, progress: Progress | None) -> None:
-        rounds, settings, store = self._built.rounds, self._built.settings, self._store
-        status, reason = "finished", None
-        planned = rounds.server.setup.rounds
-        with self._built.backend.running():
-            for number in range(len(self.history) + 1, planned + 1):
-                last = number == planned
-                try:
-                    record = rounds.play(evaluate=last or number % (settings.eval_every or 1) == 0)
-                except Diverged as error:
-                    status, reason = "diverged", f"Diverged in round {number}: {error}. Lower lr."
-                    break
-                self.history.append(files.plain(record))
-                if store is not None:
-                    store.log(record)
-                    store.checkpoint(rounds.snapshot, force=last)
-                if progress is not None:
-                    progress(self.history[-1], planned)
-            fresh = status == "finished" and rounds.client_scores
-            scores = self.history[-1] if fresh else rounds.evaluate()
-        kept = rounds.server.kept
-        if status == "finished" and not kept.learned and rounds.server.assembly.guarantee is None:
-            status = "diverged" if kept.spoiled else "failed"
-            reason = "No round brought a usable update: see `dropped` in the rounds' records."
-        self.summary = files.plain(self._summarise(status, reason, scores))
-        if reason is not None:
-            log.warning(reason)
-        if store is not None:
-            self._write(store)
-
-    def _summarise(self, status: str, reason: str | None, scores: Mapping[str, Any]) -> Any:
-        def total(key: str) -> Any:
-            values = [record[key] for record in self.history]
-            return None if None in values else (math.fsum if "seconds" in key else sum)(values)
-
-        server = self._built.server
-        guard = server.assembly.guarantee
-        return {
-            "format": FORMAT,
-            "status": status,
-            **({} if reason is None else {"message": reason}),
-            "method": self._built.settings.method,
-            "rounds": len(self.history),
-            **{
-                key: total(key)
-                for key in ("seconds", "simulated_seconds", "bytes_up", "bytes_down")
-            },
-            "score": server.setup.task.main_score,
-            "global": scores["global"],
-            "personal": scores["personal"],
-            "privacy": [] if guard is None else [guard.guarantee(server.view(guard), server.round)],
-        }
-
-    def _write(self, store: RunFolder) -> None:
-        server = self._built.server
-        if self.model is not None:
-            store.write_model(self.model)
-        personal = self.model is None or server.assembly.filling("personalise")
-        if personal and server.setup.clients <= MAX_EXPORTED_CLIENTS:
-            for client in range(server.setup.clients):
-                store.write_model(self.client_model(client), f"{CLIENTS}/{client}.safetensors")
-        store.write_summary(
-            self.summary, self._built.rounds.client_scores, server.kept.attended.tolist()
-        )
-        store.write_report()
 
 
 def run(
@@ -139,6 +30,7 @@ def run(
     *,
     out: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
+    callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> Run:
     """Train one method. A run that diverges is returned too: see `summary["status"]`.
@@ -147,14 +39,10 @@ def run(
         data: A `Federation`, a `Dataset`, a name or path, or an experiment's TOML file.
         out: Where to write a run folder, if anywhere.
         progress: Called after each round, with its record and the number of rounds planned.
+        callbacks: Each is called after each round, with its record and the run. True stops it.
         settings: Any flag of `unalike run`. `model` may also be a function that returns a module.
     """
-    given = {key: value for key, value in (settings | {"data": data}).items() if value is not None}
-    if (path := experiment_file(data)) is not None:
-        del given["data"]
-        given = _from_file(path, given)
-        stated = given.pop("out", None)
-        out = stated if stated is not None and (out is None or out is ANYWHERE) else out
+    given, out = with_file(data, settings, out)
     if out is ANYWHERE:
         out = files.unused_folder("run")
     if out is not None:
@@ -163,20 +51,19 @@ def run(
     federations.tell(built.federation)
     if out is None:
         result = Run(built, None)
-        result._play(progress)
+        result._play(progress, callbacks)
         return result
-    profile = measure(built.federation).to_dict()
-    documents = {PROFILE: profile, ENCODING: _encoding(built)}
-    folder = RunFolder.create(Path(out), built.settings.values, _record(built), documents)
+    folder = create_folder(Path(out), built, {PROFILE: measure(built.federation).to_dict()})
     log.info("Writing to %s", folder.path)
-    with folder.locked():
-        result = Run(built, folder)
-        result._play(progress)
-    return result
+    return go_on(folder, built, progress, callbacks)
 
 
 def resume(
-    folder: str | os.PathLike[str], *, progress: Progress | None = None, **settings: Any
+    folder: str | os.PathLike[str],
+    *,
+    progress: Progress | None = None,
+    callbacks: Sequence[Callback] = (),
+    **settings: Any,
 ) -> Run:
     """Finish the run in a folder, or extend it to `rounds`. A finished run is simply opened.
 
@@ -194,7 +81,24 @@ def resume(
             raise unknown("setting", key, (*_FREE_ON_RESUME, *simulation.OBJECT_SETTINGS))
     require_again(store.path / EXPERIMENT, stored, record, given)
     built = simulation.build(*simulation.separate(stored | given))
-    _check_same(store.path, record, _record(built))
+    return go_on(store, built, progress, callbacks)
+
+
+def create_folder(path: Path, built: Simulation, documents: Mapping[str, Any]) -> RunFolder:
+    documents = {**documents, ENCODING: _encoding(built)}
+    return RunFolder.create(path, built.settings.values, record_of(built), documents)
+
+
+def go_on(
+    store: RunFolder,
+    built: Simulation,
+    progress: Progress | None,
+    callbacks: Sequence[Callback] = (),
+    *,
+    bare: bool = False,
+) -> Run:
+    """Play the simulation from wherever the folder's checkpoint stands."""
+    _check_same(store.path, store.read_settings()[1], record_of(built))
     with store.locked():
         snapshot = store.read_checkpoint(built.server.setup.device)
         if snapshot is not None:
@@ -206,8 +110,8 @@ def resume(
         if built.server.setup.rounds > done:
             store.withdraw_summary()
         result.history = store.rewind(done)
-        store.write_settings(built.settings.values, _record(built))
-        result._play(progress)
+        store.write_settings(built.settings.values, record_of(built))
+        result._play(progress, callbacks, bare=bare)
     return result
 
 
@@ -218,14 +122,26 @@ def experiment_file(data: Any) -> Path | None:
     return Path(only) if named else None
 
 
-def _from_file(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+def with_file(data: Any, settings: Mapping[str, Any], out: Any) -> tuple[dict[str, Any], Any]:
+    """The settings and `out` as given, over those of the experiment file if `data` names one."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    if (path := experiment_file(data)) is None:
+        return given | ({} if data is None else {"data": data}), out
     stored = {key.lower().replace("-", "_"): value for key, value in read_toml(path).items()}
-    record = stored.pop(RECORD, None)
+    record, stated = stored.pop(RECORD, None), stored.pop("out", None)
     if record is not None or ((path.parent / ROUNDS).exists() and path.name == EXPERIMENT):
         require_again(path, stored, record or {}, given)
         if "seed" in given and stored.get("split_seed") == stored.get("seed"):
             stored.pop("split_seed", None)
-    return stored | dict(given)
+
+    def beside(name: Any) -> Any:
+        if isinstance(name, list):
+            return list(map(beside, name))
+        near = isinstance(name, str) and name not in DATASETS and (path.parent / name).exists()
+        return str(path.parent / name) if near else name
+
+    stored |= {key: beside(stored[key]) for key in ("data", "public") if key in stored}
+    return stored | given, stated if stated is not None and out in (None, ANYWHERE) else out
 
 
 def require_again(
@@ -235,16 +151,20 @@ def require_again(
     for key in record.get("objects", ()):
         if key not in given:
             raise InputError(f"The {key} of {path} was given in Python. Pass it again as {key}=.")
-    checked = Experiment.of({key: stored.get(key) for key in _CODE_SETTINGS})
     for key in _CODE_SETTINGS:
-        value = getattr(checked, key) or []
-        specs = [value] if isinstance(value, str) else value
+        specs = _texts_in(stored.get(key))
         if key not in given and code.names_code(specs):
             flags = " ".join(f"--{key} {text}" for text in specs)
             raise InputError(
                 f"{path} names code, which runs only if you name it yourself. "
                 f"If you trust it, add {flags}"
             )
+
+
+def _texts_in(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [text for item in value for text in _texts_in(item)]
+    return [value] if isinstance(value, str) and ".py:" in value else []
 
 
 def _encoding(built: Simulation) -> dict[str, Any]:
@@ -259,7 +179,7 @@ def _encoding(built: Simulation) -> dict[str, Any]:
     }
 
 
-def _record(built: Simulation) -> dict[str, Any]:
+def record_of(built: Simulation) -> dict[str, Any]:
     """What must be the same for a run to go on."""
     settings, objects = built.settings, built.objects
     layouts = [m.weights.layout.entries for m in built.server.setup.models.values()]

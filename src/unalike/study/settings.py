@@ -8,7 +8,7 @@ from pydantic import Field
 
 from unalike.core.errors import InputError
 from unalike.core.options import BelowOne, Count, Positive
-from unalike.core.settings import Loading, Specs, setting
+from unalike.core.settings import Loading, Settings, Specs, setting
 
 MAX_TOML_BYTES = 2**20
 # Not a setting: what a run or federation folder records beside its settings.
@@ -66,11 +66,35 @@ class Experiment(Splitting):
     eval_every: Count | None = setting(
         None, "Rounds between evaluations; by default about 20 in all."
     )
+    patience: Count | None = setting(
+        None, "Stop after so many evaluations with no gain on validation."
+    )
+    track: Specs | None = setting(None, "Also log to tensorboard or mlflow.")
     fleet: str = setting("ideal", "The simulated devices and links.")
     device: str = setting("auto", "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
     backend: Literal["local"] = setting("local", "Where clients run.")
     workers: Count | None = setting(None, "Cores to use; by default all.")
     width: Count | None = setting(None, "Clients in a stack, on average; 1 turns stacking off.")
+
+
+class Comparing(Settings):
+    """What a comparison adds to its runs' settings."""
+
+    seeds: Count = setting(3, "How many seeds each method runs with, counting up from --seed.")
+    tune: Count | None = setting(None, "Trials for each method, judged on validation rows.")
+    goal: float | None = setting(None, "The score to reach; by default 95% of the first method's.")
+    no_references: bool = setting(False, "Do not also run local and centralized.")
+
+
+class Advising(Settings):
+    """The user's constraints, beside the models that clients are to have."""
+
+    max_traffic: Positive | None = setting(None, "The most MB that a client may move in a round.")
+    epsilon: Positive | None = setting(None, "Give each client differential privacy, at this ε.")
+    secure: bool = setting(False, "Let the server see only the sum of the updates.")
+    splits: Annotated[int, Field(ge=2)] | None = setting(
+        None, "How often to split anew; 3 to 10, more for small sites."
+    )
 
 
 def read_toml(path: Path) -> dict[str, Any]:

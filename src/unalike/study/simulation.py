@@ -33,8 +33,11 @@ from unalike.models.choice import Own, task_for
 from unalike.models.zoo import Blueprint, default_model
 from unalike.study import catalogue, code, defaults, federations
 from unalike.study.settings import Experiment, Splitting
+from unalike.study.tracking import TRACKERS, Tracker
 
 EVALUATIONS = 20
+# The share of training rows that is kept for validation when something needs it.
+VALIDATION = 0.2
 # The settings that Python callers may give as objects that no text could build again.
 OBJECT_SETTINGS = ("data", "public", "model", "method", "loss", "score")
 
@@ -52,6 +55,7 @@ class Simulation:
     objects: tuple[str, ...]
     federation: Federation
     backend: LocalBackend
+    trackers: list[Tracker]
     rounds: Rounds
 
     @property
@@ -64,7 +68,7 @@ def separate(values: Mapping[str, Any]) -> tuple[Experiment, dict[str, Any]]:
     texts, objects = dict(values), {}
     for key, value in values.items():
         items = list(value) if isinstance(value, list | tuple) else [value]
-        specs = [os.fspath(v) if isinstance(v, os.PathLike) else _spec(v) for v in items]
+        specs = list(map(spec_of, items))
         if key in OBJECT_SETTINGS and not all(
             isinstance(s, str | int | float | None) for s in specs
         ):
@@ -75,12 +79,17 @@ def separate(values: Mapping[str, Any]) -> tuple[Experiment, dict[str, Any]]:
 
 
 def build(
-    settings: Experiment, objects: Mapping[str, Any], *, isolated: bool = False
+    settings: Experiment,
+    objects: Mapping[str, Any],
+    *,
+    isolated: bool = False,
+    lanes: int | None = None,
 ) -> Simulation:
     """Check everything, cheapest first, and build the simulation.
 
     Args:
         isolated: Whether clients get a method and models of their own, and messages as bytes.
+        lanes: The number of cores that the default width is to suit; by default all.
     """
     method = objects.get("method") or catalogue.build_method(settings.method)
     if not isinstance(method, Method):
@@ -95,6 +104,9 @@ def build(
     fleet = FLEETS.build(settings.fleet)
     device = _device(settings.device)
 
+    if settings.patience and not settings.validation_fraction:
+        settings = settings.having(validation_fraction=VALIDATION)
+    trackers = [TRACKERS.build(text) for text in settings.track or ()]
     federation = _federation(settings, objects, device)
     if federation.vertical:
         raise InputError(
@@ -133,7 +145,9 @@ def build(
             setup.task.try_on(model.architecture.output.logits, _sample(federation).y)
     assembly.check(setup)
 
-    width = settings.width or default_width(setup, int(federation.train.sizes.max()), cores())
+    width = settings.width or default_width(
+        setup, int(federation.train.sizes.max()), lanes or cores()
+    )
     workers = min(settings.workers or cores(), cores()) if device.type == "cpu" else 1
     if isolated:
         twin = Method(*copy.deepcopy(method.parts), spec=method.spec, labels=method.labels)
@@ -166,7 +180,8 @@ def build(
         objects=tuple(key for key in objects if key != "data" or not remade),
         federation=federation,
         backend=backend,
-        rounds=Rounds(server),
+        trackers=trackers,
+        rounds=Rounds(server, validates=federation.validation is not None),
     )
 
 
@@ -177,8 +192,10 @@ def cores() -> int:
     return int(cpu_count())
 
 
-def _spec(thing: Any) -> Any:
+def spec_of(thing: Any) -> Any:
     """The spec of a typed object that text can build again; anything else as it is."""
+    if isinstance(thing, os.PathLike):
+        return os.fspath(thing)
     if isinstance(thing, Method) and not catalogue.can_build(thing):
         return thing
     if isinstance(thing, Named):
@@ -202,12 +219,15 @@ def _federation(
     settings: Experiment, objects: Mapping[str, Any], device: torch.device
 ) -> Federation:
     given = objects.get("data")
-    public = objects.get("public", settings.public)
-    if isinstance(public, str):
-        public = federations.public_data(public, settings)
-    if not isinstance(public, Dataset | float | None):
+    federation, public = (
+        federations.federation_for(settings, given),
+        objects.get("public", settings.public),
+    )
+    if not isinstance(public, Dataset | float | str | None):
         raise InputError("public must be a share of the rows, or a data set.")
-    return federations.federation_for(settings, given).reserving(
+    if isinstance(public, str):
+        public = federations.public_data(public, federation)
+    return federation.reserving(
         validation=settings.validation_fraction, public=public, seed=settings.seed, device=device
     )
 

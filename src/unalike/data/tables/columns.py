@@ -126,12 +126,10 @@ class Reader:
             return Column("date", dates.since_1970(cells.to_pandas()))
         if is_text(cells):
             doubtful = self.sheet.separator not in (",", None) or self._settings.decimal == "comma"
-            if (
-                doubtful
-                and self._mark_of(cells) != "point"
-                and pc.any(pc.match_substring(cells, ".")).as_py()
-            ):
-                return None
+            if doubtful and (mark := self._mark_of(cells)) != "point":
+                if pc.any(pc.match_substring(cells, ".")).as_py():
+                    return None
+                cells = pc.replace_substring(cells, ",", ".") if mark == "comma" else cells
             cells = pc.if_else(pc.is_in(cells, pa.array(["", "?", "NA"])), None, cells)
         try:
             values = pc.cast(cells, pa.float64(), safe=False).to_numpy()

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from unalike.data.tables import encoding as encodings
 from unalike.data.tables.columns import Column
 from unalike.data.tables.labels import Labels, categories
 from unalike.data.tables.plan import Plan
-from unalike.data.tables.sheet import find, fold
+from unalike.data.tables.sheet import find
 
 # Past so many clients, neighbours are summarised together, which adds up to the same.
 _SUMMARIES = 200
@@ -107,7 +107,7 @@ class Table(Dataset):
         widths = tuple((self.plan.titles[name], width) for name, width in inputs.widths.items())
         return Encoded(train, test, self._schema(inputs, recipe), recipe, widths)
 
-    def encoded_like(self, other: Encoded) -> Source:
+    def encoded_like(self, other: Encoded, classes: Sequence[str]) -> Source:
         wanted = other.recipe.get("inputs") or {"(none)": {"title": "(the clients' inputs)"}}
         for name, entry in wanted.items():
             if name not in self.columns or ("levels" in entry) != (
@@ -116,14 +116,7 @@ class Table(Dataset):
                 raise InputError(
                     f"The public data has no column like the clients' {entry['title']}."
                 )
-        y = self.train.y
-        if self.task == "classification":
-            known = [fold(name) for name in next(iter(other.recipe["targets"].values()))["classes"]]
-            if strange := [name for name in self.classes if fold(name) not in known]:
-                raise InputError(
-                    f"The public data has the class {strange[0]!r}, which no client has."
-                )
-            y = torch.tensor([known.index(fold(name)) for name in self.classes])[y]
+        y = self._relabelled(classes)
         return source_of(encodings.encode(self.columns, wanted), self.train.x, y, self._window)
 
     def column(self, name: str) -> tuple[np.ndarray, list[str] | None]:

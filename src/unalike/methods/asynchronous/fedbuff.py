@@ -53,6 +53,7 @@ def _discounted(reply: Reply, staleness: int) -> Reply:
     paper="Nguyen et al., 2022",
     basis="code: WwZzz/easyFL",
     scenario={"options": {"buffer": 3}},
+    tuned=("server_lr",),
 )
 def fedbuff(
     buffer: Count = 10, server_lr: Positive = 1.0, refill: Literal["arrival", "update"] = "arrival"

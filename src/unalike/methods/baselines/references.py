@@ -15,6 +15,7 @@ from unalike.methods.blocks.weights import PrivateModel
     paper="McMahan et al., 2017",
     basis="recalled",
     exempt={"differs": "It is FedAvg."},
+    suits=("any",),
 )
 def fedavg() -> Method:
     """Clients train the model that they receive; the server takes the mean by their row counts.

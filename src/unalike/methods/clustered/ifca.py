@@ -68,7 +68,12 @@ class LowestLossHead(LowestLoss):
         return server.model.architecture.body
 
 
-@method(family="clustering", paper="Ghosh et al., 2020", basis="code: jichan3751/ifca")
+@method(
+    family="clustering",
+    paper="Ghosh et al., 2020",
+    basis="code: jichan3751/ifca",
+    suits=("feature",),
+)
 def ifca(clusters: Count = 2, share_body: bool = False) -> Method:
     """The server keeps several models, and each client trains the one with its lowest loss.
 

@@ -44,7 +44,7 @@ class TopKWithFeedback(Codec):
         return layout.unflatten(sent.new_zeros(layout.size).index_copy_(0, note.long(), sent))
 
 
-@method(family="compression", paper="Stich et al., 2018", basis="recalled")
+@method(family="compression", paper="Stich et al., 2018", basis="recalled", suits=("traffic",))
 def topk_ef(ratio: PositiveShare = 0.01, channel: str = "model") -> Method:
     """A client sends the largest `ratio` of its update's entries, and adds the rest to its next.
 

@@ -60,6 +60,8 @@ class EnsembleDistillation(Part):
     paper="Lin et al., 2020",
     basis="recalled",
     scenario={"options": {"steps": 5}},
+    suits=("label",),
+    tuned=("lr",),
 )
 def feddf(steps: Whole = 100, lr: Positive = 1e-3, batch_size: Count = 128) -> Method:
     """After averaging, the server distils the clients' mean logits on public rows into its model.

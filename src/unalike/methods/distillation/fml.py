@@ -50,7 +50,12 @@ def _blend(step: Step, student: Tensor, teacher: Tensor, share: float) -> Tensor
     return share * labelled + (1 - share) * distillation(teacher, student)
 
 
-@method(family="distillation", paper="Shen et al., 2020", basis="code: TsingZ0/HtFLlib")
+@method(
+    family="distillation",
+    paper="Shen et al., 2020",
+    basis="code: TsingZ0/HtFLlib",
+    suits=("label", "feature"),
+)
 def fml(alpha: Share = 0.5, beta: Share = 0.5) -> Method:
     """A private model of any architecture and a shared one teach each other on every batch.
 

@@ -29,7 +29,12 @@ class NormalisedMean(Reducer):
         return replies.sum(channel).mean * float(replies.sum("reach").mean["reach"])
 
 
-@method(family="drift correction", paper="Wang et al., 2020", basis="code: makgyver/fluke")
+@method(
+    family="drift correction",
+    paper="Wang et al., 2020",
+    basis="code: makgyver/fluke",
+    suits=("quantity",),
+)
 def fednova() -> Method:
     """Updates are divided by their number of steps, so that no client counts more for taking more.
 

@@ -22,6 +22,7 @@ class SharpnessAware(Part):
     family="drift correction",
     paper="Qu et al., 2022; Caldarola et al., 2022",
     basis="code: makgyver/fluke",
+    tuned=("rho",),
 )
 def fedsam(rho: NonNegative = 0.05) -> Method:
     """Each step descends along the gradient found a distance `rho` uphill, to reach flat minima.

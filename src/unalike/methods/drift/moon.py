@@ -54,7 +54,12 @@ class Projection(Part):
         return architecture.module
 
 
-@method(family="drift correction", paper="Li, He and Song, 2021", basis="code: TsingZ0/PFLlib")
+@method(
+    family="drift correction",
+    paper="Li, He and Song, 2021",
+    basis="code: TsingZ0/PFLlib",
+    tuned=("mu",),
+)
 def moon(mu: NonNegative = 1.0, tau: Positive = 0.5, projection: Count | None = None) -> Method:
     """Features are pulled toward the received model's, and away from the client's last model's.
 

@@ -49,7 +49,12 @@ class ControlVariates(Part):
         server.state["c"] += replies.sum("variate").total / server.setup.clients
 
 
-@method(family="drift correction", paper="Karimireddy et al., 2020", basis="code: TsingZ0/PFLlib")
+@method(
+    family="drift correction",
+    paper="Karimireddy et al., 2020",
+    basis="code: TsingZ0/PFLlib",
+    suits=("label", "feature"),
+)
 def scaffold(server_lr: Positive = 1.0) -> Method:
     """Control variates correct each local step for the client's drift. Traffic doubles.
 

@@ -11,7 +11,12 @@ from unalike.core.training import Phase, Phases
 from unalike.methods.blocks.weights import PrivateHead
 
 
-@method(family="personal models", paper="Arivazhagan et al., 2019", basis="code: TsingZ0/PFLlib")
+@method(
+    family="personal models",
+    paper="Arivazhagan et al., 2019",
+    basis="code: TsingZ0/PFLlib",
+    suits=("label", "feature"),
+)
 def fedper(layers: Whole = 1) -> Method:
     """The body is shared and the head, the last `layers` linear layers, is private.
 
@@ -31,7 +36,12 @@ class HeadThenBody(Part):
         yield Phase(trainable=shape.body)
 
 
-@method(family="personal models", paper="Collins et al., 2021", basis="code: TsingZ0/PFLlib")
+@method(
+    family="personal models",
+    paper="Collins et al., 2021",
+    basis="code: TsingZ0/PFLlib",
+    suits=("label",),
+)
 def fedrep(head_epochs: Whole = 10) -> Method:
     """A client first fits its private head to the shared body, then trains the body alone.
 

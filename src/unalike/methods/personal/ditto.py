@@ -25,7 +25,13 @@ class TetheredModel(Part):
         client.model = client.model.having(client.state.get("weights"))
 
 
-@method(family="personal models", paper="Li et al., 2021", basis="code: TsingZ0/PFLlib")
+@method(
+    family="personal models",
+    paper="Li et al., 2021",
+    basis="code: TsingZ0/PFLlib",
+    suits=("label", "feature"),
+    tuned=("lam",),
+)
 def ditto(lam: NonNegative = 0.1) -> Method:
     """Beside the shared model, each client trains a private one that is pulled toward it.
 

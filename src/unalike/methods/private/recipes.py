@@ -18,6 +18,7 @@ Threshold = Annotated[int, Field(ge=2)]
     paper="McMahan et al., 2018",
     basis="recalled",
     exempt={"batchnorm": "Running statistics are not covered, so such a model is refused."},
+    tuned=("clip",),
 )
 def dp_fedavg(
     noise: NonNegative = 1.0, clip: Positive = 1.0, delta: Delta = 1e-5, cap: Count | None = None

@@ -68,7 +68,13 @@ class Prototypes(Part):
         client.model = features.predicting_nearest(client.model, sent["means"], sent["known"])
 
 
-@method(family="prototypes", paper="Tan et al., 2022", basis="code: TsingZ0/HtFLlib")
+@method(
+    family="prototypes",
+    paper="Tan et al., 2022",
+    basis="code: TsingZ0/HtFLlib",
+    suits=("label", "traffic"),
+    tuned=("lam",),
+)
 def fedproto(lam: NonNegative = 1.0) -> Method:
     """Clients keep their models, and share only each class's mean feature, its prototype.
 

@@ -26,7 +26,13 @@ class ServerAdam(Part):
         return self.lr * m / (v.map(torch.sqrt) + self.tau)
 
 
-@method(family="server optimisers", paper="Reddi et al., 2021", basis="code: KarhouTam/FL-bench")
+@method(
+    family="server optimisers",
+    paper="Reddi et al., 2021",
+    basis="code: KarhouTam/FL-bench",
+    suits=("any",),
+    tuned=("lr",),
+)
 def fedadam(
     lr: Positive = 0.01, beta1: BelowOne = 0.9, beta2: BelowOne = 0.99, tau: Positive = 1e-3
 ) -> Method:

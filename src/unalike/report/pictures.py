@@ -1,0 +1,99 @@
+"""Which figures each kind of result gets, with their titles."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from unalike.report import figures, tables
+from unalike.report.figures import Line
+
+Pictures = Iterator[tuple[str, str]]
+
+_SCALES = {"rounds": "round", "bytes": "traffic", "simulated_seconds": "simulated time"}
+_REFERENCES = ("local", "centralized")
+_SETTINGS_DRAWN = 12
+
+
+def of_run(history: Sequence[Mapping[str, Any]], clients: Any) -> Pictures:
+    scored = [k for k, entry in enumerate(history) if entry.get("personal")]
+    if scored:
+        name = next(iter(history[scored[0]]["personal"]))
+        kinds = {
+            "shared model": ("global", name),
+            "own models": ("personal", name),
+            "worst client": ("personal", "worst"),
+        }
+        values = {
+            title: [(history[k][kind] or {}).get(key) for k in scored]
+            for title, (kind, key) in kinds.items()
+        }
+        if values["own models"] == values["shared model"]:
+            del values["own models"]
+        costs = np.array(
+            [[1, e["bytes_up"], e["bytes_down"], e["simulated_seconds"]] for e in history], float
+        )
+        rounds, up, down, seconds = costs.cumsum(0)[scored].T
+        for across, x in zip(_SCALES.values(), (rounds, up + down, seconds), strict=True):
+            if x[-1] > 0:
+                lines = {
+                    title: Line(x, y)
+                    for title, y in values.items()
+                    if any(v is not None for v in y)
+                }
+                yield f"On test rows, by {across}", figures.curves(lines, across, name)
+    if losses := [(e["round"], e["train_loss"]) for e in history if e["train_loss"] is not None]:
+        yield (
+            "While training",
+            figures.curves({"loss": Line(*zip(*losses, strict=True))}, "round", "training loss"),
+        )
+    each = [value for value in (clients or {}).get("scores", ()) if value is not None]
+    if scored and each:
+        yield "Each client, on its own test rows", figures.ranked(each, name)
+
+
+def of_comparison(document: Mapping[str, Any]) -> Pictures:
+    """Bands run from the worst seed to the best."""
+    settings: dict[str, list[Mapping[str, Any]]] = {}
+    for row in tables.rows_of(document):
+        settings.setdefault("".join(f", {k} {v}" for k, v in row["setting"].items()), []).append(
+            row
+        )
+    for setting, rows in list(settings.items())[:_SETTINGS_DRAWN]:
+        references = {row["method"]: row for row in rows if row["method"] in _REFERENCES}
+        levels = {name: row["mean"] for name, row in references.items() if row["mean"] is not None}
+        methods = [row for row in rows if row["method"] not in references] or rows
+        for scale, across in _SCALES.items():
+            lines = {
+                row["method"]: Line(*(row["curve"][k] for k in (scale, "mean", "low", "high")))
+                for row in methods
+            }
+            yield f"By {across}{setting}", figures.curves(lines, across, document["score"], levels)
+        if "local" in levels:
+            own = {
+                row["method"]: np.array(row["clients"], float).ravel()
+                for row in methods
+                if not row["failed"]
+            }
+            alone = np.array(references["local"]["clients"], float).ravel()
+            if own:
+                yield (
+                    f"Each client, against training alone{setting}",
+                    figures.against(alone, own, document["score"]),
+                )
+
+
+def of_advice(document: Mapping[str, Any]) -> Pictures:
+    sites = [site for site in document["clients"] if site["gain"] is not None]
+    found = np.array(
+        [[site[k] for k in ("gain", "low", "high", "alone", "federated")] for site in sites], float
+    )
+    names, name = [site["client"] for site in sites], document["score"]
+    yield (
+        "What each site gains",
+        figures.intervals(names, found[:, :3], f"gain in {name}, with its 95% interval"),
+    )
+    yield (
+        "Each site, against training alone",
+        figures.against(found[:, 3], {"federated": found[:, 4]}, name),
+    )

@@ -1,0 +1,127 @@
+"""A comparison's table, in every style."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from unalike.core.errors import unknown
+from unalike.core.units import amount, duration, epsilon, gap, score
+
+STYLES = {"markdown": "md", "latex": "tex", "csv": "csv"}
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": "$<$",
+    ">": "$>$",
+    "[": "{[}",
+    "±": r"$\pm$",
+    "ε": r"$\varepsilon$",
+    "∞": r"$\infty$",
+    "–": "--",
+}
+
+
+def rows_of(document: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Each setting's methods, then its references."""
+    rows = [*document["results"], *(row | {"reference": True} for row in document["references"])]
+    order = list(dict.fromkeys(str(row["setting"]) for row in rows))
+    return sorted(rows, key=lambda row: order.index(str(row["setting"])))
+
+
+def cells(document: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """The header and the rows, as text."""
+    name, rows = document["score"], rows_of(document)
+    private = any(run["privacy"] for row in rows for run in row["runs"])
+    header = [*rows[0]["setting"], "method", name, "against the first", "worst client"]
+    header += ["rounds to goal", "traffic", "time", *["ε"] * private]
+    lines = []
+    for row in rows:
+        line = [
+            *map(str, row["setting"].values()),
+            row["method"] + " (reference)" * ("reference" in row),
+        ]
+        if row["failed"]:
+            line += [f"{row['status']} in {row['failed']} of {len(row['runs'])}", *["–"] * 5]
+        else:
+            spread = "" if row["deviation"] is None else f" ± {gap(row['deviation'], name)[1:]}"
+            rounds, traffic, seconds = row["to_goal"].values()
+            line += [
+                score(row["mean"], name) + spread,
+                _difference(row, name),
+                score(row["worst"], name),
+            ]
+            line += [
+                "–" if v is None else show(v)
+                for show, v in (("{:.0f}".format, rounds), (amount, traffic), (duration, seconds))
+            ]
+        if private:
+            line.append(epsilon(row["epsilon"]) if row["runs"][0]["privacy"] else "–")
+        lines.append(line)
+    return header, lines
+
+
+def numbers(document: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {
+            **row["setting"],
+            **{key: row[key] for key in ("method", "status", "mean", "deviation")},
+            **{
+                f"difference_{k}": (row["difference"] or {}).get(k) for k in ("mean", "low", "high")
+            },
+            **{key: row[key] for key in ("worst", "goal")},
+            **{f"{key}_to_goal": value for key, value in row["to_goal"].items()},
+            "epsilon": row["epsilon"],
+            "reference": "reference" in row,
+        }
+        for row in rows_of(document)
+    ]
+
+
+def caption(document: Mapping[str, Any]) -> str:
+    goals = dict.fromkeys(score(row["goal"], document["score"]) for row in document["results"])
+    return (
+        f"Mean ± deviation over {len(document['seeds'])} seeds, of each client's own model on its "
+        "test rows. Differences are paired, with 95% intervals. Traffic and simulated time are to "
+        f"the goal, {', '.join(goals)}."
+    )
+
+
+def written(document: Mapping[str, Any], style: str) -> str:
+    header, rows = cells(document)
+    if style == "markdown":
+        lines = [[re.sub(r"([|<*_`\\])", r"\\\1", cell) for cell in row] for row in (header, *rows)]
+        lines.insert(1, ["---"] * len(header))
+        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    if style == "latex":
+        body = [
+            " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\"
+            for row in (header, *rows)
+        ]
+        opening = rf"\begin{{tabular}}{{{'l' * len(header)}}}"
+        return "\n".join(
+            [opening, r"\hline", body[0], r"\hline", *body[1:], r"\hline", "\\end{tabular}\n"]
+        )
+    if style != "csv":
+        raise unknown("style", style, STYLES)
+    text, records = io.StringIO(), numbers(document)
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(records[0])
+    # A spreadsheet would run such text as a formula.
+    writer.writerows(
+        [f"'{v}" if isinstance(v, str) and re.match("[=+@-]", v) else v for v in r.values()]
+        for r in records
+    )
+    return text.getvalue()
+
+
+def _difference(row: Mapping[str, Any], name: str) -> str:
+    found = row["difference"]
+    if found is None or found["mean"] is None:
+        return "–"
+    interval = (
+        "" if found["low"] is None else f" [{gap(found['low'], name)}, {gap(found['high'], name)}]"
+    )
+    return gap(found["mean"], name) + interval

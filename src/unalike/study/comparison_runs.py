@@ -1,0 +1,135 @@
+"""Tune and play a comparison's runs, or those that its folder lacks."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from unalike.core.units import score
+from unalike.study import (
+    files,
+    parallel,
+    run_folder,
+    runs,
+    simulation,
+    statistics,
+)
+from unalike.study.grid import Cell
+from unalike.study.run_folder import RunFolder
+from unalike.study.settings import FORMAT, Comparing
+from unalike.study.tuning import tune
+
+Watcher = Callable[[int, int, str], None]
+"""Called with the work done, the work planned and a line on the latest."""
+
+
+def play(
+    folder: Path,
+    cells: Sequence[Cell],
+    values: Mapping[str, Any],
+    options: Comparing,
+    progress: Watcher | None,
+) -> dict[str, Any]:
+    first = simulation.separate({k: values.get(k) for k in ("seed", "workers")})[0]
+    seeds, count = range(first.seed, first.seed + options.seeds), parallel.lanes(first.workers)
+    jobs = [(cell, seed) for cell in cells for seed in seeds]
+    alone = {"workers": 1} if count > 1 else {}
+
+    def tuned_on(cell: Cell, seed: int) -> Path:
+        return folder / "runs" / cell.folder / f"tuned-{seeds[0] if cell.leak_free else seed}.json"
+
+    searches = {
+        tuned_on(*job): job
+        for job in reversed(jobs)
+        if options.tune and not tuned_on(*job).exists()
+    }
+    planned = sum(cell.values["rounds"] * (options.tune or 0) for cell, _ in searches.values())
+    planned += sum(cell.values["rounds"] for cell, _ in jobs)
+    done: dict[tuple[bool, int], int] = {}
+
+    def hear(tuning: bool, position: int, news: Sequence[Any]) -> None:
+        done[tuning, position] = news[0]
+        if progress is not None:
+            progress(sum(done.values()), planned, news[1])
+
+    works: list[parallel.Work] = [
+        partial(_search, {**c.values, **alone, "seed": s}, options.tune or 0, path)
+        for path, (c, s) in searches.items()
+    ]
+    parallel.each(works, count, partial(hear, True))
+    tuned: list[dict[str, Any]] = [
+        json.loads(tuned_on(*job).read_bytes()) if options.tune else {} for job in jobs
+    ]
+    works = [
+        partial(
+            _run,
+            {**cell.values, **alone, **best, "seed": seed},
+            folder / "runs" / cell.folder / f"seed-{seed}",
+        )
+        for (cell, seed), best in zip(jobs, tuned, strict=True)
+    ]
+    outcomes = [json.loads(text) for text in parallel.each(works, count, partial(hear, False))]
+    document: dict[str, Any] = {"format": FORMAT, "score": outcomes[0]["summary"]["score"]}
+    document |= {
+        "higher_is_better": cells[0].higher_is_better,
+        "seeds": list(seeds),
+        "results": [],
+        "references": [],
+    }
+    leaders: dict[str, Sequence[statistics.Outcome]] = {}
+    for place, cell in enumerate(cells):
+        own = slice(place * len(seeds), (place + 1) * len(seeds))
+        leader = leaders.get(str(cell.setting))
+        leaders.setdefault(str(cell.setting), outcomes[own])
+        goal = options.goal
+        if goal is None:
+            goal = statistics.default_goal(leader or outcomes[own], cell.higher_is_better)
+        row = {
+            "method": cell.method,
+            "setting": dict(cell.setting),
+            "folder": f"runs/{cell.folder}",
+        }
+        row |= statistics.row(outcomes[own], leader, goal, cell.higher_is_better)
+        row |= {"tuned": tuned[own]} if options.tune else {}
+        document["references" if cell.reference else "results"].append(row)
+    return dict(json.loads(files.as_json(document)))
+
+
+def _search(values: Mapping[str, Any], trials: int, path: Path, tell: parallel.Tell) -> None:
+    done = iter(range(1, trials + 1))
+    best = tune(
+        values, trials, lambda: tell([next(done) * values["rounds"], f"tuning {values['method']}"])
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write(path, files.as_json(best))
+
+
+def _run(values: Mapping[str, Any], path: Path, tell: parallel.Tell) -> str:
+    """Run one method with one seed, or what is left of that."""
+    store = RunFolder(path)
+    summary = (
+        json.loads((path / run_folder.SUMMARY).read_bytes())
+        if (path / run_folder.SUMMARY).exists()
+        else None
+    )
+    if summary is None or store.read_settings()[0]["rounds"] != values["rounds"]:
+        built = simulation.build(*simulation.separate(values), lanes=1)
+        if not (path / run_folder.EXPERIMENT).exists():
+            runs.create_folder(path, built, {})
+
+        def report(record: Mapping[str, Any], planned: int) -> None:
+            if scores := record.get("personal"):
+                name = built.server.setup.task.main_score
+                tell(
+                    [
+                        record["round"],
+                        f"{path.parent.name[:-9]}: {name} {score(scores[name], name)}",
+                    ]
+                )
+
+        summary = runs.go_on(store, built, report, bare=True).summary
+    tell([values["rounds"], ""])
+    history = list(map(json.loads, (path / run_folder.ROUNDS).read_bytes().splitlines()))
+    clients = json.loads((path / "clients.json").read_bytes())["scores"]
+    return json.dumps({"summary": summary, "history": history, "clients": clients})

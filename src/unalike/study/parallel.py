@@ -1,0 +1,105 @@
+"""Whole runs side by side, each in a copy of this process."""
+
+import ctypes
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, NoReturn
+
+import torch
+
+from unalike.core.errors import InputError
+from unalike.core.message import pack, unpack
+from unalike.study.simulation import cores
+
+Tell = Callable[[Any], None]
+Work = Callable[[Tell], Any]
+"""Given a function to report with on the way, returns a tree of tensors and plain values."""
+
+_ON_PARENT_DEATH = 1
+
+
+def lanes(workers: int | None) -> int:
+    """How many runs go at once. Where processes cannot be forked safely, one uses all cores."""
+    forks = sys.platform == "linux" and not torch.cuda.is_available()
+    return min(workers or cores(), cores()) if forks else 1
+
+
+def each(works: Sequence[Work], count: int, hear: Callable[[int, Any], None]) -> list[Any]:
+    """The results, in order. `hear` gets the position of a work and whatever it reports."""
+    if count == 1 or len(works) == 1:
+        return [work(lambda news, k=k: hear(k, news)) for k, work in enumerate(works)]  # type: ignore[misc]
+    results: list[Any] = [None] * len(works)
+    waiting, running = list(enumerate(works))[::-1], dict[Any, tuple[int, int]]()
+    try:
+        while waiting or running:
+            while waiting and len(running) < count:
+                position, work = waiting.pop()
+                pipe, process = _start(work)
+                running[pipe] = position, process
+            for ready in wait(list(running)):
+                position, process = running[ready]
+                kind, content = _receive(ready)
+                if kind == "news":
+                    hear(position, content)
+                    continue
+                del running[ready]
+                os.waitpid(process, 0)
+                if kind != "result":
+                    raise _ERRORS[kind](content)
+                results[position] = content
+    finally:
+        for _, process in running.values():
+            os.kill(process, signal.SIGKILL)
+            os.waitpid(process, 0)
+    return results
+
+
+_ERRORS: dict[str, type[Exception]] = {
+    "input": InputError,
+    "system": OSError,
+    "other": RuntimeError,
+}
+
+
+def _receive(pipe: Any) -> Any:
+    try:
+        return unpack(pipe.recv_bytes())
+    except EOFError:
+        return "system", "a run's process was killed, perhaps for lack of memory. Try --workers 1."
+
+
+def _start(work: Work) -> tuple[Connection, int]:
+    ours, theirs = Pipe(duplex=False)
+    sys.stdout.flush()
+    with warnings.catch_warnings():
+        warnings.simplefilter(
+            "ignore", DeprecationWarning
+        )  # the child takes no other thread's lock
+        process = os.fork()
+    if not process:
+        _serve(work, theirs)
+    theirs.close()
+    return ours, process
+
+
+def _serve(work: Work, pipe: Connection) -> NoReturn:
+    try:
+        ctypes.CDLL(None).prctl(_ON_PARENT_DEATH, signal.SIGKILL)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        torch.set_num_threads(1)
+        # A progress bar stands in for these, and its thread may have held its lock at the fork.
+        sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+        try:
+            answer = pack(["result", work(lambda news: pipe.send_bytes(pack(["news", news])))])
+        except (InputError, OSError) as error:
+            answer = pack(["input" if isinstance(error, InputError) else "system", str(error)])
+        except Exception:
+            answer = pack(["other", traceback.format_exc()])
+        pipe.send_bytes(answer)
+    finally:
+        os._exit(0)

@@ -1,0 +1,199 @@
+"""Play a simulation's rounds, and hold what they leave."""
+
+import functools
+import itertools
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from unalike.engine import evaluation
+from unalike.engine.state import Diverged
+from unalike.study import files
+from unalike.study.run_folder import CLIENTS, SELECTED, RunFolder
+from unalike.study.settings import FORMAT
+from unalike.study.simulation import Simulation
+from unalike.study.tracking import numbers_in
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+log = logging.getLogger("unalike")
+
+Progress = Callable[[dict[str, Any], int], None]
+"""Called after each round, with its record and the number of rounds planned."""
+Callback = Callable[[dict[str, Any], "Run"], bool | None]
+"""Called after each round, with its record and the run. True stops the run."""
+
+MAX_EXPORTED_CLIENTS = 1000
+
+
+def best_on_validation(
+    history: Sequence[Mapping[str, Any]], score: str, higher_is_better: bool
+) -> tuple[Mapping[str, Any] | None, int]:
+    """The first record with the best validation score, and how many evaluations came after it."""
+    sign = 1 if higher_is_better else -1
+    values = [
+        ((record.get("validation") or {}).get("personal") or {}, record) for record in history
+    ]
+    scored = [(sign * v[score], record) for v, record in values if v.get(score) is not None]
+    if not scored:
+        return None, 0
+    best = max(range(len(scored)), key=lambda place: scored[place][0])
+    return scored[best][1], len(scored) - 1 - best
+
+
+class Run:
+    """What training left.
+
+    Attributes:
+        history: A dict for each round.
+        summary: Totals, and the last round's scores.
+        folder: The run folder, or None.
+    """
+
+    def __init__(self, built: Simulation, folder: RunFolder | None) -> None:
+        self.history: list[dict[str, Any]] = []
+        self.summary: dict[str, Any] = {}
+        self.folder = None if folder is None else folder.path
+        self._built, self._store = built, folder
+
+    def __repr__(self) -> str:
+        status = self.summary.get("status", "running")
+        return f"Run({self._built.settings.method}, {status}, {len(self.history)} rounds)"
+
+    def _repr_html_(self) -> str:
+        import pandas as pd
+
+        return str(pd.Series(numbers_in(self.summary), name=repr(self)).to_frame().to_html())
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each round, with columns such as global/accuracy."""
+        import pandas as pd
+
+        return pd.DataFrame(map(numbers_in, self.history))
+
+    @functools.cached_property
+    def model(self) -> nn.Module | None:
+        """The shared model as a plain module, or None if clients share no whole model."""
+        with self._built.backend.running(), torch.no_grad():
+            model = evaluation.shared_model(self._built.server)
+        return None if model is None else model.to_module()
+
+    def client_model(self, client: int) -> nn.Module:
+        """The model that a client ends with, as a plain module."""
+        self._built.federation.indices(client)  # refuses a client that does not exist
+        with self._built.backend.running(), torch.no_grad():
+            return evaluation.client_model(self._built.server, client).to_module()
+
+    def _play(
+        self, progress: Progress | None, callbacks: Sequence[Callback] = (), *, bare: bool = False
+    ) -> None:
+        """A `bare` run leaves out its report and its clients' models."""
+        rounds, store = self._built.rounds, self._store
+        status, reason = "finished", None
+        with self._built.backend.running(), ExitStack() as stack:
+            values = self._built.settings.values
+            logs = [stack.enter_context(t.open(values, self.folder)) for t in self._built.trackers]
+            for record, track in itertools.product(self.history, logs):
+                track(record)
+            try:
+                while len(self.history) < rounds.server.setup.rounds and not self._impatient():
+                    stopped = self._round(callbacks)
+                    for track in logs:
+                        track(self.history[-1])
+                    if progress is not None:
+                        progress(self.history[-1], rounds.server.setup.rounds)
+                    if stopped:
+                        break
+            except Diverged as error:
+                status, reason = (
+                    "diverged",
+                    f"Diverged in round {rounds.server.round}: {error}. Lower lr.",
+                )
+            except KeyboardInterrupt:
+                if store is not None and not bare:
+                    log.warning("Stopped. Go on with: unalike resume %s", store.path)
+                raise
+            fresh = status == "finished" and rounds.evidence
+            scores = self.history[-1] if fresh else rounds.evaluate()
+        kept = rounds.server.kept
+        if status == "finished" and not kept.learned and rounds.server.assembly.guarantee is None:
+            status = "diverged" if kept.spoiled else "failed"
+            reason = "No round brought a usable update: see `dropped` in the rounds' records."
+        self.summary = files.plain(self._summarise(status, reason, scores))
+        if reason is not None:
+            log.warning(reason)
+        if store is not None:
+            self._write(store, bare=bare)
+
+    def _round(self, callbacks: Sequence[Callback]) -> bool:
+        """Play and record one round. Returns whether a callback asked to stop."""
+        rounds, number = self._built.rounds, len(self.history) + 1
+        last = number == rounds.server.setup.rounds
+        scored = last or number % (self._built.settings.eval_every or 1) == 0
+        self.history.append(record := files.plain(rounds.play(evaluate=scored)))
+        stopped = True in [callback(record, self) for callback in callbacks]
+        vars(self).pop("model", None)  # a callback may have asked for it
+        if stopped and not scored:
+            record.update(files.plain(rounds.evaluate()))
+        if (store := self._store) is not None:
+            improved = "validation" in record and self._best()[0] is record
+            if improved and (model := evaluation.shared_model(rounds.server)) is not None:
+                store.write_model(model.to_module(), SELECTED)
+            store.log(record)
+            store.checkpoint(rounds.snapshot, force=last or stopped or self._impatient())
+        return stopped
+
+    def _best(self) -> tuple[Mapping[str, Any] | None, int]:
+        task = self._built.server.setup.task
+        return best_on_validation(self.history, task.main_score, task.higher_is_better)
+
+    def _impatient(self) -> bool:
+        patience = self._built.settings.patience
+        return patience is not None and self._best()[1] >= patience
+
+    def _summarise(self, status: str, reason: str | None, scores: Mapping[str, Any]) -> Any:
+        def total(key: str) -> Any:
+            values = [record[key] for record in self.history]
+            return None if None in values else (math.fsum if "seconds" in key else sum)(values)
+
+        server = self._built.server
+        guard, best = server.assembly.guarantee, self._best()[0]
+        selected = best and {
+            key: best[key] for key in ("round", "global", "personal", "validation")
+        }
+        return {
+            "format": FORMAT,
+            "status": status,
+            **({} if reason is None else {"message": reason}),
+            "method": self._built.settings.method,
+            "rounds": len(self.history),
+            **{
+                key: total(key)
+                for key in ("seconds", "simulated_seconds", "bytes_up", "bytes_down")
+            },
+            "score": server.setup.task.main_score,
+            "global": scores["global"],
+            "personal": scores["personal"],
+            **({"selected": selected} if selected else {}),
+            "privacy": [] if guard is None else [guard.guarantee(server.view(guard), server.round)],
+        }
+
+    def _write(self, store: RunFolder, *, bare: bool) -> None:
+        server = self._built.server
+        if self.model is not None:
+            store.write_model(self.model)
+        personal = self.model is None or server.assembly.filling("personalise")
+        if personal and not bare and server.setup.clients <= MAX_EXPORTED_CLIENTS:
+            for client in range(server.setup.clients):
+                store.write_model(self.client_model(client), f"{CLIENTS}/{client}.safetensors")
+        store.write_summary(
+            self.summary, self._built.rounds.client_scores, server.kept.attended.tolist()
+        )
+        if not bare:
+            store.write_report()
