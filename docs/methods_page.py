@@ -11,6 +11,10 @@ HEAD = """# Methods
 `unalike explain NAME` gives a method's whole rule, its options, what it needs and what it sends.
 Join methods with `+`. A pair that cannot work together is refused before training, with a remedy.
 
+Two kinds of pair run with a gap. Under `scaffold` or `feddf`, a robust rule guards the model but
+not the variates or the teachers. Under `dp-fedavg+secagg`, ε does not cover whether a round reached
+the threshold.
+
 *Basis* says what a rule was checked against: the code of the repository named, or the paper as
 recalled. This page is written by `docs/methods_page.py`.
 """

@@ -5,6 +5,8 @@ import io
 import json
 import logging
 import shlex
+import signal
+import subprocess
 import sys
 from typing import NamedTuple
 from unittest import mock
@@ -36,3 +38,12 @@ def unalike(line):
         except SystemExit as exit:
             status = exit.code or 0
     return Result(status, out.getvalue(), err.getvalue())
+
+
+def started(line, **options):
+    """The command in a process of its own, which heeds Ctrl-C even if the tests' shell does not."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen([sys.executable, "-m", "unalike", *shlex.split(line)], **options)
+    finally:
+        signal.signal(signal.SIGINT, before)

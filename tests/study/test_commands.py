@@ -31,7 +31,7 @@ def test_help_needs_no_torch():
 def test_the_demo():
     result = unalike("demo --out demo")
     assert result.status == 0
-    assert "label" in result.out
+    assert all(word in result.out for word in ("label", "scaffold", "centralized (reference)"))
     assert "demo/report.html" in result.out
     assert Path("demo/report.html").stat().st_size > 10_000
 
@@ -59,7 +59,7 @@ def test_a_run_leaves_its_folder_and_one_json_document():
     summary, folder = result.json, Path("runs/run-1")
     assert summary == json.loads((folder / "summary.json").read_text())
     assert (summary["format"], summary["status"], summary["privacy"]) == (1, "finished", [])
-    assert "round 1/3" in result.err
+    assert result.err == "Writing to runs/run-1\n"
     rounds = [json.loads(line) for line in (folder / "rounds.jsonl").read_text().splitlines()]
     assert [(r["round"], "global" in r) for r in rounds] == [(1, False), (2, True), (3, True)]
     assert summary["bytes_down"] == 3 * 10 * 4 * (65 * 200 + 201 * 200 + 201 * 10)
@@ -171,3 +171,10 @@ def test_a_folder_never_makes_code_run():
     assert unalike("resume a --rounds 2 --model net.py:Net --json").json["rounds"] == 2
     Path("net.py").write_text(NET + "# changed")
     assert "not the one" in unalike("resume a --rounds 3 --model net.py:Net").err
+
+
+def test_a_files_data_is_looked_for_beside_it():
+    Path("sub").mkdir()
+    Path("sub/rows.csv").write_text("x,y\n" + "1.5,a\n2.5,b\n" * 20)
+    Path("sub/e.toml").write_text('data = "rows.csv"\ntarget = "y"\nrounds = 1')
+    assert unalike("run sub/e.toml --json").json["status"] == "finished"

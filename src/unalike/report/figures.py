@@ -127,7 +127,8 @@ def against(alone: np.ndarray, others: Mapping[str, np.ndarray], label: str) -> 
     middle = float(np.nanmean(alone))
     axes.axline((middle, middle), slope=1, color="#555555", linewidth=1)
     axes.set(xlabel=f"{label} alone", ylabel=f"{label} federated")
-    axes.legend(frameon=False, fontsize=8)
+    if len(others) > 1:
+        axes.legend(fontsize=8)
     return _svg(axes)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from unalike.core.units import gap, score, unit_of_gaps
 
 _GRADES = ((0.02, "hardly"), (0.1, "a little"), (0.3, "clearly"), (0.6, "strongly"))
-SITE_HEADER = ("site", "rows", "alone", "federated", "gain", "95% interval", "verdict")
+SITE_HEADER = ("site", "verdict", "gain", "95% interval", "alone", "federated", "rows")
 _SETTINGS_TOLD = 4
 _SUBJECTS = {
     "label": "in their targets",
@@ -95,14 +95,8 @@ def site_rows(document: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
     for site in document["clients"]:
         scores = (score(site[key], name) for key in ("alone", "federated"))
         interval = f"{gap(site['low'], name)} to {gap(site['high'], name)}"
-        yield (
-            site["client"],
-            f"{site['rows']:,}",
-            *scores,
-            gap(site["gain"], name),
-            interval,
-            site["verdict"],
-        )
+        found = site["verdict"], gap(site["gain"], name), interval
+        yield site["client"], *found, *scores, f"{site['rows']:,}"
 
 
 def _detail(axis: str, profile: Mapping[str, Any]) -> str:

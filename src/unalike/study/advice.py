@@ -146,7 +146,8 @@ def _pilot(
 
 def _trial(values: Mapping[str, Any], tell: parallel.Tell) -> dict[str, Any]:
     """One run, judged at its best round on validation rows, so that none is judged overtrained."""
-    built, evidence = simulation.build(*simulation.separate(values), lanes=1), []
+    built = simulation.build(*simulation.separate(values), lanes=1)
+    evidence: list[Any] = []
 
     def keep(record: dict[str, Any], run: Run) -> None:
         if "validation" in record and run._best()[0] is record:
@@ -189,6 +190,8 @@ def _judge(
     for method in reasons:
         if math.isnan(means[method]["validation"]):
             notes.append(f"{method} diverged, and is passed over.")
+        elif not means[method]["traffic"]:
+            notes.append(f"{method} shares nothing of this model, and is passed over.")
         elif means[method]["traffic"] > 1e6 * (wishes.max_traffic or math.inf):
             notes.append(
                 f"{method} moves {amount(means[method]['traffic'])} a client and round: too much."

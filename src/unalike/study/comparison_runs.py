@@ -85,7 +85,7 @@ def play(
         goal = options.goal
         if goal is None:
             goal = statistics.default_goal(leader or outcomes[own], cell.higher_is_better)
-        row = {
+        row: dict[str, Any] = {
             "method": cell.method,
             "setting": dict(cell.setting),
             "folder": f"runs/{cell.folder}",

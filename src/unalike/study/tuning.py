@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from unalike.core import spec
-from unalike.core.errors import require
+from unalike.core.errors import InputError, require
 from unalike.study import catalogue, simulation
 from unalike.study.results import Run
 
@@ -43,14 +43,16 @@ def tune(values: Mapping[str, Any], trials: int, tell: Callable[[], None]) -> di
         }
         held = {"validation_fraction": values.get("validation_fraction") or simulation.VALIDATION}
         quiet = {"eval_every": None if values.get("patience") else values["rounds"], "track": None}
-        run = Run(
-            simulation.build(
-                *simulation.separate({**values, **held, **quiet, **settings_of(drawn)}), lanes=1
-            ),
-            None,
-        )
+        trying = simulation.separate({**values, **held, **quiet, **settings_of(drawn)})
+        try:
+            run = Run(simulation.build(*trying, lanes=1), None)
+        except InputError:
+            if not trial.number:
+                raise
+            return -math.inf  # a value beyond what its option accepts
+        finally:
+            tell()
         run._play(None)
-        tell()
         task, selected = run._built.server.setup.task, run.summary.get("selected")
         if run.summary["status"] != "finished" or selected is None:
             return -math.inf
