@@ -110,7 +110,7 @@ def hold_out(
     if not (kept := groups.where(~held & ~unused)).sizes.all():
         raise InputError(
             f"Holding out the latest windows leaves client {kept.sizes.argmin()} none to train on. "
-            "Use a shorter --window or fewer clients."
+            "Use a shorter --window, fewer clients or --test-fraction 0."
         )
     return kept, groups.where(held)
 

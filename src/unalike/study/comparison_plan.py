@@ -38,7 +38,7 @@ def write_plan(folder: Path, values: Mapping[str, Any], options: Comparing) -> N
         grows = key == "method" or key in grid.axes_of(values)
         if not (all(item in new for item in old) if grows else old == new):
             raise InputError(
-                f"{folder} holds a comparison with another {key}: {before.get(key, 'the default')}. "
+                f"{folder} holds a comparison with another {key}: {before.get(key, 'none')}. "
                 "Name that too, or choose another --out."
             )
     files.write(folder / PLAN, files.as_toml(plan, record))
