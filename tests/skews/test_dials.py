@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from sklearn.metrics import adjusted_mutual_info_score
 
 import unalike as ua
 
@@ -62,3 +63,19 @@ def test_the_nearest_level_can_be_reached(axis):
         ua.split(DATA, f"{axis}:level=0.95", clients=clients)
     nearest = re.search(r"is (0\.\d+)", str(refusal.value))[1]
     assert len(ua.split(DATA, f"{axis}:level={nearest}", clients=clients)) == clients
+
+
+def test_a_level_lands_where_one_class_is_rare():
+    y = (np.arange(10_000) < 100).astype(int)
+    assert_lands(ua.Dataset(DATA.train.x[:10_000], y), 1000, label=0.9)
+
+
+@pytest.mark.parametrize("sizes", ["square", "quantity-dirichlet:alpha=0.05"])
+def test_a_level_lands_where_sizes_fall_under_min_size(sizes):
+    data = ua.Dataset(DATA.train.x[:2000], Y[:2000])
+    fed = ua.split(data, f"label:level=0.3,min_size=10+{sizes}", clients=100)
+    assert fed.members.sizes.min() == 10
+    assert any("rows were moved" in note for note in fed.notes)
+    clients, labels = fed.members.owners, Y[fed.members.rows]
+    found = adjusted_mutual_info_score(labels, clients, average_method="min")
+    assert found == pytest.approx(0.3, abs=0.02)

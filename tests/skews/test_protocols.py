@@ -197,3 +197,18 @@ def test_vertical_parties_hold_the_same_rows_and_other_columns():
 def test_two_rules_for_one_axis_are_refused():
     with pytest.raises(ua.InputError, match=r"shards.* and dirichlet.* both deal the labels"):
         table("shards+linear+dirichlet")
+
+
+@pytest.mark.parametrize("skew", ["shards:per_client=1", "percent:noniid=1"])
+def test_a_numeric_target_is_sorted_by_its_value(skew):
+    y = np.random.default_rng(0).permutation(100).astype("f")
+    fed = ua.split(ua.Dataset(np.zeros(100), y), skew, clients=2)
+    held = sorted(sorted(y[fed.members[client]]) for client in range(2))
+    assert held == [list(range(50)), list(range(50, 100))]
+
+
+@pytest.mark.parametrize("skew", ["dominant", "dominant+feature"])
+def test_dominant_refuses_a_class_too_scarce_for_any_size(skew):
+    y = (np.arange(300) < 3).astype(int)
+    with pytest.raises(ua.InputError, match="the scarcest class leaves each of 20 clients 0 rows"):
+        ua.split(ua.Dataset(np.arange(300.0), y), skew, clients=20)

@@ -70,6 +70,11 @@ def assign(deal: Deal, skew: Skew) -> np.ndarray:
             "Ask for fewer clients or a smaller min_size."
         )
     deal.sizes = skew.quantity(deal) if skew.quantity else None
+    moved = 0
+    if deal.sizes is not None and (skew.label or skew.cells) and deal.sizes.min() < deal.min_size:
+        # Before the other rules are fitted: rows moved after that would undo what they reached.
+        moved = _top_up(seats := _repeated(deal), deal)
+        deal.sizes = np.bincount(seats)
     if skew.feature and not (skew.label or skew.quantity):
         owners = skew.feature(deal)
     elif skew.feature and not (skew.label or skew.cells):
@@ -77,7 +82,7 @@ def assign(deal: Deal, skew: Skew) -> np.ndarray:
         owners[np.lexsort((draw.random(rows), skew.feature(deal)))] = _repeated(deal)
     else:
         owners = _fill(deal, skew, _class_counts(deal, skew))
-    if moved := _top_up(owners, deal):
+    if moved := moved + _top_up(owners, deal):
         deal.notes.append(f"{moved:,} rows were moved, so that every client has {deal.min_size}.")
     if unused := int((owners < 0).sum()):
         deal.notes.append(f"{unused:,} rows go to no client under this skew, and are left out.")

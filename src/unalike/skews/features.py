@@ -97,7 +97,10 @@ def feature(level: Share = 0.2, min_size: Count = MIN_SIZE) -> Skew:
                 bits = sum(t.sum() * measured.information(t[t.any(1)]) for t in tables if t.any())
                 return float((bits / len(owners) - chance.chance) / chance.room)
 
-            return fitting.dial(make, read, level, "feature:level", TOLERANCE)
+            def blur(tables: list[np.ndarray], share: float) -> list[np.ndarray]:
+                return [fitting.blurred(table, share) for table in tables]
+
+            return fitting.dial(make, read, level, "feature:level", TOLERANCE, blur)
 
         return Cells(cells, fill)
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from unalike.core.errors import InputError
+from unalike.core.seeds import generator
 
 T = TypeVar("T")
 
@@ -85,24 +86,46 @@ def skewed(
     return rounded(table, sizes, totals)
 
 
+def blurred(table: np.ndarray, share: float) -> np.ndarray:
+    """The counts after this share of the rows has swapped clients in pairs. The margins stay."""
+    owners, columns = np.divmod(np.repeat(np.arange(table.size), table.ravel()), table.shape[1])
+    pairs = generator("swaps").permutation(len(owners))[: 2 * int(share * len(owners) / 2)]
+    owners[pairs] = owners[pairs.reshape(-1, 2)[:, ::-1].ravel()]
+    cells = owners * table.shape[1] + columns
+    return np.bincount(cells, minlength=table.size).reshape(table.shape)
+
+
 def dial(
     make: Callable[[float], T],
     read: Callable[[T], float],
     wanted: float,
     name: str,
     tolerance: float,
+    blur: Callable[[T, float], T] | None = None,
 ) -> T:
-    """What `make` gives, at the strength in [0, 1] at which `read` comes nearest to `wanted`."""
-    made = make(1.0)
-    tried = [(read(made), made)]
-    low, high = 0.0, 1.0
-    for _ in range(_HALVINGS):
-        made = make(middle := (low + high) / 2)
-        tried.append((found := read(made), made))
-        if abs(found - wanted) < tolerance / 20:
-            break
-        low, high = (middle, high) if found < wanted else (low, middle)
-    nearest, made = min(tried, key=lambda pair: abs(pair[0] - wanted))
+    """What `make` gives, at the strength in [0, 1] at which `read` comes nearest to `wanted`.
+
+    Small counts round all at once, so a reading can leap over what is wanted. `blur` then brings
+    the one above it down by degrees.
+    """
+    tried: list[tuple[float, T]] = []
+
+    def search(make: Callable[[float], T]) -> tuple[float, T]:
+        tried.append((read(made := make(1.0)), made))
+        low, high = 0.0, 1.0
+        for _ in range(_HALVINGS):
+            made = make(middle := (low + high) / 2)
+            tried.append((found := read(made), made))
+            if abs(found - wanted) < tolerance / 20:
+                break
+            low, high = (middle, high) if found < wanted else (low, middle)
+        return min(tried, key=lambda pair: abs(pair[0] - wanted))
+
+    nearest, made = search(make)
+    above = [pair for pair in tried if pair[0] > wanted]
+    if blur and above and abs(max(nearest, 0) - wanted) > tolerance / 4:
+        start = min(above, key=lambda pair: pair[0])[1]
+        nearest, made = search(lambda strength: blur(start, 1 - strength))
     if abs(max(nearest, 0) - wanted) > tolerance:
         raise InputError(
             f"{name}={wanted:g} cannot be reached with these rows and clients. "

@@ -60,7 +60,9 @@ def label(
         def make(strength: float) -> np.ndarray:
             return fitting.skewed(affinity, sizes, totals, strength)
 
-        return fitting.dial(make, readings[name], wanted, f"label:{name}", TOLERANCE)
+        return fitting.dial(
+            make, readings[name], wanted, f"label:{name}", TOLERANCE, fitting.blurred
+        )
 
     return Skew(label=table, min_size=min_size)
 
@@ -136,7 +138,7 @@ def percent(noniid: Share = 0.5, min_size: Count = MIN_SIZE) -> Skew:
         strata, sizes = deal.draw.permutation(deal.strata), even_sizes(deal)
         blocks = apportion(sizes, cut := round(noniid * len(strata)))
         owners = np.repeat(np.tile(np.arange(deal.clients), 2), np.append(blocks, sizes - blocks))
-        return tabulate(owners, np.append(np.sort(strata[:cut]), strata[cut:]), deal.clients)
+        return tabulate(owners, np.append(_sorted(strata[:cut], deal), strata[cut:]), deal.clients)
 
     return Skew(label=table, min_size=min_size)
 
@@ -153,6 +155,11 @@ def dominant(ratio: Share = 0.8, min_size: Count = MIN_SIZE) -> Skew:
         own = np.arange(deal.clients)[:, None] % classes == np.arange(classes)
         mixes = np.where(own, ratio, (1 - ratio) / (classes - 1))
         size = int(np.min(deal.totals / np.maximum(mixes.sum(0), 1e-9)) + 1e-6)
+        if size < deal.min_size:
+            raise InputError(
+                f"dominant: the scarcest class leaves each of {deal.clients:,} clients {size} "
+                f"rows, not {deal.min_size}. Ask for fewer clients, or use long-tail."
+            )
         sizes = np.full(deal.clients, size)
         totals = np.minimum(apportion(mixes.sum(0), size * deal.clients), deal.totals)
         return fitting.rounded(fitting.balanced(mixes, sizes, totals), sizes, totals)
@@ -186,7 +193,7 @@ def shards(per_client: Count = 2, min_size: Count = MIN_SIZE) -> Skew:
             raise InputError(f"shards: {rows:,} rows cannot be cut into {count:,} shards.")
         holders = deal.draw.permutation(count) % deal.clients
         return tabulate(
-            holders[np.arange(rows) * count // rows], np.sort(deal.strata), deal.clients
+            holders[np.arange(rows) * count // rows], _sorted(deal.strata, deal), deal.clients
         )
 
     return Skew(label=table, min_size=min_size)
@@ -247,6 +254,13 @@ def step(major: Count = 2, alpha: Positive = 10.0, min_size: Count = MIN_SIZE) -
         return _shared_out(np.where(ahead < major, alpha, 1.0), deal)
 
     return Skew(label=table, min_size=min_size)
+
+
+def _sorted(strata: np.ndarray, deal: Deal) -> np.ndarray:
+    """A numeric target's bins by rising value; classes, which have no order, by their number."""
+    if deal.data.task != "regression":
+        return np.sort(strata)
+    return np.asarray(strata[np.argsort(np.argsort(deal.data.strata_order)[strata])])
 
 
 def _enough_classes(name: str, deal: Deal, wanted: int) -> int:

@@ -1,5 +1,6 @@
 """Alterations of the targets, and of the task."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -76,10 +77,13 @@ def concept(groups: Count = 2, fraction: Share = 1.0) -> Skew:
         if groups > math.factorial(min(classes, 20)):
             raise InputError(f"concept: {classes} classes have too few orders for {groups} groups.")
         tables, ring = np.zeros((groups, classes), np.int64), draw.permutation(classes)
+        taken: set[tuple[int, ...]] = set()
+        spare = itertools.permutations(ring)
         for group in range(groups):
-            tables[group, ring] = (
-                np.roll(ring, -group) if group < classes else draw.permutation(classes)
-            )
+            order = tuple(np.roll(ring, -group) if group < classes else draw.permutation(classes))
+            order = next(each for each in itertools.chain([order], spare) if each not in taken)
+            taken.add(order)
+            tables[group, ring] = order
         table, member = torch.from_numpy(tables), groups_of(setting, fraction, groups)
         return Targets(lambda y, rows, k: table.to(y.device)[each(member, k, y), y], tests_too=True)
 
