@@ -198,3 +198,28 @@ def test_a_vertical_export_gives_each_party_its_columns():
     assert unalike("split a.npz --skew vertical --clients 2 --export csv --out fed").status == 0
     headers = [list(pd.read_csv(f"fed/clients/client-{k}.csv")) for k in (0, 1)]
     assert headers == [["row id", "x0", "x1", "label"], ["row id", "x2", "x3"]]
+
+
+def test_no_two_concepts_are_the_same():
+    y = np.arange(600) % 3
+    fed = ua.split(ua.Dataset(np.zeros(600), y), "concept:groups=6", clients=6)
+    seen = [zip(y[fed.indices(k)], fed.training_rows(k).y.tolist(), strict=True) for k in range(6)]
+    assert len({frozenset(pairs) for pairs in seen}) == 6  # all 3! orders
+
+
+@pytest.mark.usefixtures("here")
+def test_a_vertical_export_keeps_columns_of_zeros():
+    np.savez("a.npz", x=np.zeros((10, 4)), y=np.tile([0.0, 1.5], (10, 1)))
+    assert unalike("split a.npz --skew vertical --clients 2 --export csv --out fed").status == 0
+    headers = [list(pd.read_csv(f"fed/clients/client-{k}.csv")) for k in (0, 1)]
+    assert headers == [["row id", "x0", "x1", "label0", "label1"], ["row id", "x2", "x3"]]
+
+
+@pytest.mark.usefixtures("here")
+def test_an_altered_table_is_exported_under_its_column_names():
+    age, label = np.random.default_rng(0).normal(size=(2, 40))
+    pd.DataFrame({"age": age, "label": label, "y": ["a", "b"] * 20}).to_csv("a.csv", index=False)
+    line = "split a.csv --target y --skew vertical --clients 2 --export csv --out fed"
+    assert unalike(line).status == 0
+    headers = [list(pd.read_csv(f"fed/clients/client-{k}.csv")) for k in (0, 1)]
+    assert headers == [["row id", "age", "label_"], ["row id", "label"]]

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from unalike.core.errors import InputError
 from unalike.core.rows import Rows
+from unalike.data.altered import Altered
 from unalike.data.dataset import Dataset, Encoded
 from unalike.data.federation import Federation
 from unalike.data.tables.table import Table
@@ -66,25 +68,45 @@ def export_csv(federation: Federation, folder: Path) -> None:
     starts = federation.members.starts
     for client in range(len(federation)):
         if encoded is not None and seen is not None:
-            frame = _flat(data, encoded, seen[starts[client] : starts[client + 1]])
+            rows = seen[starts[client] : starts[client + 1]]
+            inputs, targets = _flat(data, encoded, rows)
+            if federation.vertical:
+                numbers = pd.DataFrame({"row id": federation.members[client]})
+                parts = [
+                    numbers,
+                    inputs.loc[:, _shown(rows, client)],
+                    *([] if client else [targets]),
+                ]
+            else:
+                parts = [inputs, targets]
+            frame = pd.concat(parts, axis=1)
         else:
             assert isinstance(data, Table)
             frame = data.frame(federation.members[client])
-        if federation.vertical:
-            hidden = [name for name in frame if client and name.startswith("label")]
-            frame = frame.drop(columns=hidden).loc[:, lambda f: (f != 0).any()]
-            frame.insert(0, "row id", federation.members[client])
         name = f"client-{client:0{len(str(len(federation) - 1))}}.csv"
         (folder / name).write_text(as_csv(frame), encoding="utf-8")
 
 
-def _flat(data: Dataset, encoded: Encoded, rows: Rows) -> pd.DataFrame:
-    """Rows as a model takes them."""
+def _flat(data: Dataset, encoded: Encoded, rows: Rows) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Inputs and targets as a model takes them. A table's columns keep their names."""
     x, y = rows.take()
-    frame = pd.DataFrame(x.flatten(1).numpy()).add_prefix("x")
+    inputs = pd.DataFrame(x.flatten(1).numpy()).add_prefix("x")
+    names = [n if width == 1 else f"{n}[{k}]" for n, width in encoded.columns for k in range(width)]
+    if len(names) == inputs.shape[1]:
+        inputs = inputs.set_axis(names, axis=1)
     named = encoded.schema.task == "classification"
     targets = pd.DataFrame(np.array(data.classes)[y.numpy()] if named else y.numpy())
     single = targets.shape[1] == 1
-    return frame.join(
-        targets.set_axis(["label"], axis=1) if single else targets.add_prefix("label")
-    )
+    targets = targets.set_axis(["label"], axis=1) if single else targets.add_prefix("label")
+    while targets.columns.isin(names).any():
+        targets = targets.add_suffix("_")
+    return inputs, targets
+
+
+def _shown(rows: Rows, client: int) -> np.ndarray:
+    """Which values of an input the alterations ever let through to the client."""
+    assert isinstance(rows.source, Altered)
+    x, numbers = torch.ones_like(rows.x), torch.arange(len(rows))
+    for change in rows.source.changes:
+        x = change.inputs(x, numbers, torch.full_like(numbers, client))
+    return x.flatten(1).any(0).numpy()
