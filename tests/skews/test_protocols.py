@@ -212,3 +212,9 @@ def test_dominant_refuses_a_class_too_scarce_for_any_size(skew):
     y = (np.arange(300) < 3).astype(int)
     with pytest.raises(ua.InputError, match="the scarcest class leaves each of 20 clients 0 rows"):
         ua.split(ua.Dataset(np.arange(300.0), y), skew, clients=20)
+
+
+def test_rows_that_leave_their_own_client_are_counted():
+    # Sizes of 30 and 60 take 15 of the first client's 45 rows.
+    data = ua.Dataset(np.zeros(90), np.arange(90) % 2, clients=np.arange(90) // 45)
+    assert "15 rows go to another client than their own." in ua.split(data, "natural+linear").notes

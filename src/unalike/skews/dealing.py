@@ -42,7 +42,11 @@ def federate(
     else:
         if natural is not None and kept:
             skew = replace(skew, feature=lambda deal: natural.owners)
-        members = Groups.of(np.arange(len(data)), assign(deal, skew), deal.clients)
+        owners = assign(deal, skew)
+        if natural is not None and kept:
+            strays = int(((owners != natural.owners) & (owners >= 0)).sum())
+            notes += [f"{strays:,} rows go to another client than their own."] if strays else []
+        members = Groups.of(np.arange(len(data)), owners, deal.clients)
         made = Federation.of(data, members, test_fraction=test_fraction, seed=seed)
     names = tuple(natural.ids) if natural is not None and kept else ()
     return dressed(replace(made, names=names, notes=(*made.notes, *notes, *deal.notes)), skew, seed)
