@@ -124,6 +124,10 @@ STACKED = {
             out=nn.Linear(36, 3),
         ),
     ),
+    "pictures that affect later ones": (
+        IMAGE,
+        lambda: Net(lambda m, x: m.a(x.cumsum(0)), a=convolutional()),
+    ),
     "conv1d": (SEQUENCE, lambda: nn.Sequential(nn.Conv1d(5, 1, 4), nn.Flatten())),
     "3-D input to a linear layer": (SEQUENCE, lambda: Net(lambda m, x: m.a(x).mean(1), a=dense())),
     "tied embedding": (TOKENS, tied),

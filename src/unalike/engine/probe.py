@@ -20,8 +20,8 @@ from unalike.engine.replica import Replicas
 from unalike.engine.rules import Masks
 from unalike.engine.stack import Execution, fit
 
-# Two full batches, a full and a short one, and a short one alone.
-_BATCH, _SIZES = 4, (8, 6, 3)
+# Three full batches, a full and a short one, and a short one alone.
+_BATCH, _SIZES = 4, (12, 6, 3)
 # Rounding can tip a ReLU either way, so a mismatch must show on other rows too before it counts.
 _RATES = (0.05, 0.005, 0.0005)
 
@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
         obstacle: Why they cannot be stacked, or None if they can.
         draws: Whether they draw random numbers.
         settled: False if the rows tried gave nothing finite to compare.
-        factorable, layers: As in `Execution`.
+        factorable, layers, halves: As in `Execution`.
     """
 
     obstacle: str | None
@@ -42,6 +42,7 @@ class Verdict(NamedTuple):
     settled: bool = True
     factorable: Mapping[str, float] = MappingProxyType({})
     layers: tuple[dense.Layer, ...] = ()
+    halves: bool = False
 
 
 def probe(job: Job, setup: Setup) -> Verdict:
@@ -74,8 +75,12 @@ def probe(job: Job, setup: Setup) -> Verdict:
                     )
                 if masks.wanted and padding is not Padding.NONE:
                     padding = Padding.TO_OWN_FIRST
+                halves = _may_halve(job, setup) and not masks.wanted
+                if halves:
+                    halved = how._replace(factorable={}, halves=True)
+                    halves = _agree(_train(job, lr, setup, halved)[0], expected, start)
                 factorable = factorable if how.factorable else {}
-                return Verdict(None, padding, masks.wanted, True, factorable, how.layers)
+                return Verdict(None, padding, masks.wanted, True, factorable, how.layers, halves)
     # A few rows repeated can make a batch with no variance, in which only rounding is compared.
     settled = compared and (len(job.data) >= _BATCH or not normalises)
     return Verdict("stacking would change its result", draws=masks.wanted, settled=settled)
@@ -90,6 +95,15 @@ def _shortcuts(job: Job, factorable: Collection[str], setup: Setup) -> Iterator[
     plain = len(job.models) == 1 and not job.parts and job.trainable == shape.parameters
     if plain and setup.task.separable and (layers := dense.layers_of(shape)):
         yield {"layers": layers}
+
+
+def _may_halve(job: Job, setup: Setup) -> bool:
+    shape = job.models[""].architecture
+    alone = len(job.models) == 1 and not (job.parts or job.phase.columns) and job.optimizer.is_plain
+    convolves = any(isinstance(layer, torch.nn.Conv2d) for layer in shape.module.modules())
+    return (
+        alone and convolves and job.trainable == tuple(shape.initial) and setup.device.type == "cpu"
+    )
 
 
 def _train(job: Job, lr: float, setup: Setup, how: Execution) -> tuple[Params, dict[str, float]]:

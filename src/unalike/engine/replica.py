@@ -63,7 +63,7 @@ class Replicas(threading.local):
 
 def _streamline(module: nn.Module) -> None:
     """Make changes that leave the function as it is; the probe checks that they do."""
-    for layer in module.modules():
+    for layer in list(module.modules()):
         # In place, on a view of a stack, makes autograd copy the whole stack.
         if type(layer).__module__.startswith("torch.nn") and hasattr(layer, "inplace"):
             layer.inplace = False  # type: ignore[assignment]
@@ -73,3 +73,23 @@ def _streamline(module: nn.Module) -> None:
                 # These two commute, and after pooling there is less to rectify.
                 if (type(children[first]), type(children[second])) == (nn.ReLU, nn.MaxPool2d):
                     children[first], children[second] = children[second], children[first]
+            for first, second in itertools.pairwise(list(children)):
+                pair = children[first], children[second]
+                if tuple(map(type, pair)) == (nn.Conv2d, nn.MaxPool2d) and _is_plain(pair[0]):
+                    children[first], children[second] = _BiasLast(*pair), nn.Identity()
+
+
+def _is_plain(layer: Any) -> bool:
+    return layer.bias is not None and not (layer._forward_hooks or layer._forward_pre_hooks)
+
+
+class _BiasLast(nn.Module):
+    """Adds a convolution's bias after the pooling, where its gradient is a quarter of the work."""
+
+    def __init__(self, convolution: Any, pooling: Any) -> None:
+        super().__init__()
+        self.convolution, self.pooling = convolution, pooling
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer = self.convolution
+        return self.pooling(layer._conv_forward(x, layer.weight, None)) + layer.bias[:, None, None]

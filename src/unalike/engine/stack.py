@@ -12,7 +12,7 @@ from torch import Tensor
 from unalike.core.setup import Setup
 from unalike.engine import dense
 from unalike.engine.axis import Axis, StackedAxis
-from unalike.engine.batches import Batches, Padding
+from unalike.engine.batches import Batch, Batches, Padding
 from unalike.engine.job import Job
 from unalike.engine.replica import Replicas
 from unalike.engine.rules import Masks
@@ -28,6 +28,7 @@ class Execution(NamedTuple):
         factorable: The weights that may be held as factors, each with the rows that its layer
             takes for one row of data.
         layers: The model's layers, if its gradient is to be written out.
+        halves: Whether the last live client takes each batch as a stack of its two halves.
     """
 
     stacked: bool
@@ -35,6 +36,7 @@ class Execution(NamedTuple):
     masks: Masks | None
     factorable: Mapping[str, float] = MappingProxyType({})
     layers: tuple[dense.Layer, ...] = ()
+    halves: bool = False
 
 
 @torch.no_grad()
@@ -65,6 +67,8 @@ def fit(jobs: Sequence[Job], setup: Setup, replicas: Replicas, how: Execution) -
         if how.layers:
             loss, found = dense.gradient(how.layers, params, stack.factored, batch, setup.task)
             found, work = found if direct else found.multiplied_out(), 3 * shape.flops
+        elif how.halves and batch.x.shape[0] == 1 and not (batch.x.shape[1] % 2 or stack.factored):
+            loss, work, found = _in_halves(shaping, batch, params, lr)
         else:
             buffers = {name: value[live] for name, value in stack.buffers.items()}
             with StackedAxis(len(batch.sizes)) if how.stacked else Axis() as axis:
@@ -89,6 +93,20 @@ def fit(jobs: Sequence[Job], setup: Setup, replicas: Replicas, how: Execution) -
         job.steps, job.rows, job.flops = total
         job.loss_sum = loss_sum
     return factorable
+
+
+def _in_halves(
+    shaping: Shaping, batch: Batch, params: Mapping[str, Tensor], lr: float
+) -> tuple[Tensor, float, Gradient]:
+    """One client's loss, work and gradient. Few channels alone leave a CPU's vector lanes idle."""
+    x, y, shares = (each[0].unflatten(0, (2, -1)) for each in (batch.x, batch.y, batch.shares))
+    with StackedAxis(2) as axis:
+        frame = Frame(shaping, axis, batch._replace(x=x, y=y, shares=shares), {}, lr)
+        found = frame.gradient({name: v.expand(2, *v.shape[1:]) for name, v in params.items()})
+    assert frame.loss is not None
+    summed = {name: grad.sum(0, keepdim=True) for name, grad in found.dense.items()}
+    factors = [(n, g.mT.flatten(0, 1).T[None], x.flatten(0, 1)[None]) for n, g, x in found.factors]
+    return frame.loss.sum(0, keepdim=True), frame.flops, Gradient(summed, factors)
 
 
 def _loss_sums(losses: list[tuple[slice, Tensor, np.ndarray]], clients: int) -> list[float]:

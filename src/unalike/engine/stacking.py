@@ -51,8 +51,8 @@ def _deal(sizes: np.ndarray, width: int) -> list[list[int]]:
     for position, size in enumerate(sizes.tolist()):
         stack = made[lightest := int(loads.argmin())]
         stack.append(position)
-        # The steps in which a stack's largest client is left alone cost nearly twice as much.
-        alone = 0.8 * {1: size, 2: -size}.get(len(stack), 0)
+        # The steps in which a stack's largest client is left alone cost about a third more.
+        alone = 0.3 * {1: size, 2: -size}.get(len(stack), 0)
         loads[lightest] += size + alone if len(stack) < 2 * width - 1 else math.inf
     return made
 

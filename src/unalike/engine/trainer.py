@@ -79,7 +79,14 @@ class Trainer:
 
         several = len(stack) > 1
         masks = Masks(seeds, self._setup.device) if several or verdict.draws else None
-        how = Execution(several, verdict.padding, masks, verdict.factorable, verdict.layers)
+        how = Execution(
+            several,
+            verdict.padding,
+            masks,
+            verdict.factorable,
+            verdict.layers,
+            several and verdict.halves,
+        )
         fit(stack, self._setup, self._replicas, how)
 
     def _fit_plainly(self, job: Job, verdict: Verdict) -> None:
