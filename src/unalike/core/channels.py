@@ -15,6 +15,8 @@ class Channel:
             client's payload, None if it never goes up.
         down: Whether the server sends it to clients.
         optional: Whether it is simply not sent when a privacy part cannot cover it.
+        reveals: "rows" if what goes up is made from single rows, "statistics" if it describes the
+            client's data. A real site sends rows only with its consent.
     """
 
     name: str
@@ -22,6 +24,7 @@ class Channel:
     up: Literal["mean", "sum", "each"] | None = None
     down: bool = False
     optional: bool = False
+    reveals: Literal["rows", "statistics"] | None = None
 
     @property
     def summed(self) -> bool:

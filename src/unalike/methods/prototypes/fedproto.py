@@ -25,7 +25,15 @@ from unalike.methods.blocks.weights import PrivateModel
 @dataclass(frozen=True, kw_only=True)
 class Prototypes(Part):
     lam: float
-    channels = (Channel("prototypes", "each class's mean feature and count", up="each", down=True),)
+    channels = (
+        Channel(
+            "prototypes",
+            "each class's mean feature and count",
+            up="each",
+            down=True,
+            reveals="statistics",
+        ),
+    )
     requires = (needs.CLASSES, needs.BODY)
 
     def check(self, setup: Setup) -> Iterable[str]:

@@ -27,8 +27,8 @@ from unalike.methods.blocks.cutting import first_cut, last_cut, pieces
 
 _CHANNELS = (
     Channel("ends", "the client's layers, on their way to the next", up="each", down=True),
-    Channel("activations", "each row's values at a cut", up="each", down=True),
-    Channel("gradient", "each row's gradient at a cut", up="each", down=True),
+    Channel("activations", "each row's values at a cut", up="each", down=True, reveals="rows"),
+    Channel("gradient", "each row's gradient at a cut", up="each", down=True, reveals="rows"),
 )
 
 
@@ -40,7 +40,7 @@ class Relay(Driver):
     u_shaped = False
     channels: ClassVar[tuple[Channel, ...]] = (
         *_CHANNELS,
-        Channel("labels", "each row's label", up="each"),
+        Channel("labels", "each row's label", up="each", reveals="rows"),
     )
     denies = (needs.CLIENT_TRAINING, needs.AGGREGATION, needs.ROUNDS)
 
