@@ -182,6 +182,11 @@ class Run:
             "personal": scores["personal"],
             **({"selected": selected} if selected else {}),
             "privacy": [] if guard is None else [guard.guarantee(server.view(guard), server.round)],
+            "reveals": [
+                {"channel": channel.name, "about": channel.about, "kind": channel.reveals}
+                for channel in server.channels.values()
+                if channel.reveals
+            ],
         }
 
     def _write(self, store: RunFolder, *, bare: bool) -> None:
