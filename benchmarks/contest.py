@@ -1,0 +1,120 @@
+"""Tune one method in one scenario on validation rows, then score it on test rows."""
+
+import json
+import math
+import re
+import shutil
+import time
+from collections import Counter, deque
+
+from scenario import loaded
+
+import unalike as ua
+from unalike.core import spec
+from unalike.study import catalogue, code, files, run_folder
+
+SEEDS = 3
+_FIRST_STEP, _VALIDATION = 3.0, 0.2
+_ERRORS = ("loss", "rmse", "mae", "calibration_error", "perplexity")
+
+
+def outcome(scenario, method, root, *, workers=None, again=False):
+    """The tuned settings, and each seed's score and costs. What `root` holds is not run anew."""
+    stated = {**scenario.settings, **scenario.overrides.get(method, {}), "method": method}
+    rules = [getattr(scenario, k) for k in ("source", "judged", "score", "within", "last")]
+    identity = code.digest(repr((sorted(stated.items()), rules, scenario.trials)))
+    folder = root / f"{re.sub('[^a-z0-9]+', '-', method)[:40]}-{identity[:10]}"
+    if again:
+        shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def kept(name, make):
+        if not (folder / name).exists():
+            files.write(folder / name, files.as_json(make(_complete(scenario, stated, workers))))
+        return json.loads((folder / name).read_bytes())
+
+    start = time.process_time()
+    tuned = kept("tuned.json", lambda settings: _tune(scenario, settings))
+    found = kept("outcome.json", lambda settings: _test(scenario, settings | tuned, folder))
+    return found | {"tuned": tuned, "cpu_seconds": time.process_time() - start}
+
+
+def sign(score):
+    """1 if more of the score is better, else −1."""
+    return -1 if score in _ERRORS else 1
+
+
+def _complete(scenario, stated, workers):
+    data = loaded(scenario.data)
+    spaced = scenario.within or scenario.last > 1
+    settings = {"data": data, "eval_every": 1 if spaced else stated["rounds"], "workers": workers}
+    # Were the rows split anew, one seed's test rows would be among those that tuning saw.
+    fixed = {"split_seed": 0} if isinstance(data, ua.Dataset) and data.test is None else {}
+    return settings | fixed | stated
+
+
+def _tune(scenario, settings):
+    """Climb from the defaults, scaling one value at a time, and halve the step at a summit."""
+    terms = spec.parse(settings["method"])
+    best = {}
+    for place, term in enumerate(terms):
+        entry, stated = catalogue.method_entry(term.name), set(map(spec.canonical, term.options))
+        free = (name for name in entry.facts["tuned"] if spec.canonical(name) not in stated)
+        best |= {(place, name): entry.options[name].default for name in free}
+    best["lr"] = settings["lr"]
+
+    def written(values):
+        rounded = {key: float(f"{value:.2g}") for key, value in values.items()}
+        lr, options = rounded.pop("lr"), [dict(term.options) for term in terms]
+        for (place, name), value in rounded.items():
+            options[place][name] = value
+        method = "+".join(spec.write(t.name, o) for t, o in zip(terms, options, strict=True))
+        return {"lr": lr, "method": method}
+
+    def merit(values):
+        try:
+            run = ua.run(**{"validation_fraction": _VALIDATION} | settings | written(values))
+        except ua.InputError:
+            if values is best:
+                raise
+            return -math.inf  # beyond what the option accepts
+        score = _judge(scenario, run.summary, run.history, "validation")["score"]
+        return -math.inf if score is None else score * sign(scenario.score or run.summary["score"])
+
+    top, moves, step = merit(best), deque(), _FIRST_STEP**2
+    for _ in range(scenario.trials - 1):
+        if not moves:
+            step = math.sqrt(step)
+            moves.extend((key, factor) for factor in (step, 1 / step) for key in best)
+        key, factor = moves.popleft()
+        if (found := merit(trying := best | {key: best[key] * factor})) > top:
+            best, top = trying, found
+            moves = deque([*(move for move in moves if move[0] != key), (key, factor)])
+    return written(best)
+
+
+def _test(scenario, settings, folder):
+    (row,) = ua.compare(**settings, seeds=SEEDS, no_references=True, out=folder / "test").results
+    seeds = []
+    for seed, summary in enumerate(row["runs"], settings.get("seed", 0)):
+        path = folder / "test" / row["folder"] / f"seed-{seed}" / run_folder.ROUNDS
+        history = list(map(json.loads, path.read_bytes().splitlines()))
+        seeds.append(_judge(scenario, summary, history))
+    return {"name": scenario.score or row["runs"][0]["score"], "seeds": seeds}
+
+
+def _judge(scenario, summary, history, rows=None):
+    """The run's score, None if it has none, and what it had spent by then."""
+    name, spent, scores, costs = scenario.score or summary["score"], Counter(), [], {}
+    for record in history:
+        spent.update({k: record[k] or 0 for k in ("bytes_up", "bytes_down", "simulated_seconds")})
+        spent["bytes"] = spent["bytes_up"] + spent["bytes_down"]
+        if any(spent[key] > limit for key, limit in scenario.within.items()):
+            break
+        if found := (record.get(rows, {}) if rows else record).get(scenario.judged):
+            scores.append(found[name])
+            costs = {"rounds": record["round"], **spent}
+    else:
+        scores = scores if summary["status"] == "finished" else []
+    scores = scores[-scenario.last :]
+    return {"score": sum(scores) / len(scores) if scores and None not in scores else None, **costs}
