@@ -11,9 +11,18 @@ from unalike.models.tasks import class_logits
 
 def distillation(teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
     """τ² · KL(teacher ‖ student) for each row of two sets of logits. The teacher does not learn."""
-    wanted = (class_logits(teacher).detach() / temperature).log_softmax(1)
-    found = (class_logits(student) / temperature).log_softmax(1)
-    return temperature**2 * (wanted.exp() * (wanted - found)).sum(1)
+    return temperature**2 * divergence(teacher.detach(), student, temperature)
+
+
+def divergence(first: Tensor, second: Tensor, temperature: float = 1.0) -> Tensor:
+    """KL(first ‖ second) for each row of two sets of logits, softened. Both sides learn."""
+    wanted, found = ((class_logits(z) / temperature).log_softmax(1) for z in (first, second))
+    return (wanted.exp() * (wanted - found)).sum(1)
+
+
+def soft_cross_entropy(chances: Tensor, logits: Tensor) -> Tensor:
+    """Each row's cross-entropy against probabilities, in place of a label."""
+    return -(chances * class_logits(logits).log_softmax(1)[:, : chances.shape[1]]).sum(1)
 
 
 @dataclass(frozen=True, kw_only=True)
