@@ -55,7 +55,9 @@ def test_all_that_was_sent_and_the_residual_add_up_to_all_updates():
     assert [len(c.up["model"]["values"]["values"]) for c in seen] == [math.ceil(0.1 * 43)] * 6
     (state,) = run._built.backend.snapshot()["kept"][0].values()
     (residual,) = state.values()
-    assert torch.allclose(flat(run.model) - flat(model) + residual, sum(updates), atol=1e-6)
+    assert torch.allclose(
+        flat(run.model) - flat(model) + residual.flatten(), sum(updates), atol=1e-6
+    )
 
 
 def test_running_statistics_cannot_be_held_back():

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from unalike.core import needs
-from unalike.core.channels import BUFFERS, BUILT_IN, COUNTERS, SIZE, WEIGHT, Channel
+from unalike.core.channels import BUFFERS, BUILT_IN, COUNTERS, SIZE, WEIGHT, WEIGHTS, Channel
 from unalike.core.errors import InputError, unknown
 from unalike.core.method import METHODS, Method
 from unalike.core.model import Architecture
@@ -31,6 +31,7 @@ _ONE_KIND: dict[type[Part], str] = {
     SecureSum: "make the sum secure",
     Guarantee: "account for privacy",
 }
+_EXACT = (COUNTERS, SIZE, WEIGHT)  # they carry no floating-point tensor
 FEDAVG = Part()
 
 
@@ -41,7 +42,8 @@ def fills(part: Part, hook: str) -> bool:
 
 def needs_of(part: Part) -> list[needs.Need]:
     """What a part declares that it needs, and what follows from the roles that it fills."""
-    aggregates = isinstance(part, Reducer | Codec | Router | SecureSum)
+    encodes_weights = isinstance(part, Codec) and part.channel in WEIGHTS
+    aggregates = encodes_weights or isinstance(part, Reducer | Router | SecureSum)
     implied = {
         needs.CLIENT_TRAINING: any(fills(part, hook) for hook in _CLIENT_HOOKS),
         needs.AGGREGATION: aggregates
@@ -50,7 +52,7 @@ def needs_of(part: Part) -> list[needs.Need]:
         needs.ONE_REDUCTION: isinstance(part, Reducer) or fills(part, "filter"),
         needs.SELECTION: fills(part, "select"),
         needs.ROUTING: isinstance(part, Router),
-        needs.ENCODING: isinstance(part, Codec),
+        needs.ENCODING: isinstance(part, Codec) and part.direction == "up",
     }
     if isinstance(part, SecureSum):  # its own channels carry keys and masked values
         implied[needs.SINGLE_UPDATES] = False
@@ -81,6 +83,7 @@ class Assembly:
 
     Attributes:
         channels: The channels in use, by name.
+        codecs: The chain of each encoded channel, by direction.
         keeps_updates: Whether a part reads single updates, so that they cannot be summed early.
     """
 
@@ -97,7 +100,9 @@ class Assembly:
         self.router = next(iter(self.of(Router)), Router())
         self.secure_sum = next(iter(self.of(SecureSum)), None)
         self.guarantee = next(iter(self.of(Guarantee)), None)
-        self.codecs = self.of(Codec)
+        self.codecs: dict[str, dict[str, list[Codec]]] = {"up": {}, "down": {}}
+        for codec in self.of(Codec):
+            self.codecs[codec.direction].setdefault(codec.channel, []).append(codec)
         self.reducers = {name: part for part in self.of(Reducer) for name in part.reduces}
         self.step_parts = tuple(p for p in self.parts if any(fills(p, h) for h in STEP_HOOKS))
         self.keeps_updates = any(map(_reads_updates, self.parts))
@@ -200,10 +205,16 @@ class Assembly:
                     break
 
     def _channel_problems(self) -> Iterator[str]:
-        upward = [name for name, channel in self.channels.items() if channel.summed]
-        for codec in self.codecs:
-            if codec.channel not in upward:
-                yield f"{self._label(codec)}: {unknown('channel', codec.channel, upward)}"
+        for codec in self.of(Codec):
+            label, way = self._label(codec), codec.direction
+            usable = {n: c for n, c in self.channels.items() if getattr(c, way) and c not in _EXACT}
+            if codec.channel not in usable:
+                yield f"{label}, going {way}: {unknown('channel', codec.channel, list(usable))}"
+            elif codec.feedback and way == "up" and not usable[codec.channel].summed:
+                yield (
+                    f"{label} adds what it holds back to a later payload, which is right only for "
+                    f"sums, and the {codec.channel} channel is not summed. Use another channel."
+                )
         if (guard := self.guarantee) is None:
             return
         for part in self.parts:

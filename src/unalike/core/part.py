@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -19,6 +19,10 @@ from unalike.core.setup import Setup
 from unalike.core.training import Phase, Phases, Step
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+Direction = Literal["up", "down"]
+Sender = Client | Server
+"""Whoever encodes: a client going up, the server going down. Both have `state` and `rng`."""
 
 
 def task(function: F) -> F:
@@ -159,16 +163,26 @@ class Reducer(Part):
 
 @dataclass(frozen=True, kw_only=True)
 class Codec(Part):
-    """Encodes what clients send on a channel. In a chain, each takes the values of the last."""
+    """Encodes the floating-point tensors on one channel, in one direction, except when scoring.
+
+    In a chain, each takes the values of the last.
+
+    Attributes:
+        feedback: Whether what the chain loses is made up for later. Going up, a client adds it to
+            its next payload. Going down, clients keep an estimate of the payload, and the server
+            encodes its difference from that.
+    """
 
     channel: str = MODEL.name
+    direction: Direction = "up"
+    feedback: bool = False
 
-    def encode(self, values: Params, client: Client) -> tuple[Params, Any]:
+    def encode(self, values: Params, sender: Sender) -> tuple[Params, Any]:
         """The values to pass on, and a note with whatever else `decode` needs. Both are sent."""
         return values, None
 
     def decode(self, values: Params, note: Any, layout: Layout) -> Params:
-        """What the server makes of them; `layout` is that of what `encode` was given."""
+        """What the receiver makes of them; `layout` is that of what `encode` was given."""
         return values
 
 

@@ -68,8 +68,8 @@ class Server(Protocol):
     def shared(self, model: Model) -> Message:
         """The weights of `model` that are not private, by channel."""
 
-    def routed(self, client: int) -> Model | None:
-        """The model that the router would send the client now."""
+    def least_download(self, client: int) -> int:
+        """A lower bound on the bytes that the client would be sent now, if asked to train."""
 
     def sizes(self) -> np.ndarray:
         """Every client's number of rows, asked for once on the channel `SIZE`."""

@@ -21,8 +21,9 @@ from unalike.core.seeds import generator
 from unalike.core.server import Payload
 from unalike.core.setup import Setup
 from unalike.core.training import OpenStep, Phase
-from unalike.engine import wire
+from unalike.engine import coding, wire
 from unalike.engine.aggregation import aggregate
+from unalike.engine.downloads import Downloads
 from unalike.engine.exchange import COUNT, TRAIN, Backend, Call, Request
 from unalike.engine.job import Job
 from unalike.engine.state import Diverged, ServerState, Tally
@@ -124,9 +125,11 @@ class Coordinator:
         names = self.assembly.shared_names(model.architecture)
         return {channel: Params({n: model.weights[n] for n in names[channel]}) for channel in names}
 
-    def routed(self, client: int) -> Model | None:
+    def least_download(self, client: int) -> int:
         router = self.assembly.router
-        return router.extract(self.view(router), router.assign(self.view(router), client))
+        model = router.extract(self.view(router), router.assign(self.view(router), client))
+        sent = self.shared(model) if model else {}
+        return size([sent[name] for name in sent if name not in self.assembly.codecs["down"]])
 
     def sizes(self) -> np.ndarray:
         if self.kept.sizes is None:
@@ -229,15 +232,19 @@ class Coordinator:
         if isinstance(payload, dict):
             common |= self._declared(payload)
         by_group: dict[str, Message] = {}
-        calls = []
+        calls, downloads = [], self._downloads()
         for client in clients:
             group = router.assign(routing, client) if model else "0"
             if group not in by_group:
                 routed = router.extract(routing, group) if model else None
                 by_group[group] = common if routed is None else self.shared(routed) | common
             message = by_group[group]
-            if callable(payload):
-                message = message | self._declared(payload(client))
+            own = self._declared(payload(client)) if callable(payload) else {}
+            if downloads is not None:
+                message = {name: sent for name, sent in message.items() if name not in own}
+                message = downloads.encoded(message, group, client)
+                own = downloads.encoded(own, f"client {client}", client)
+            message = message | own if own else message
             calls.append(Call(client, message, group, self.tally.visits[client]))
         return calls
 
@@ -270,6 +277,11 @@ class Coordinator:
         replies.failed += [Reply(client=c, version=self.round, failure=DROPPED_OUT) for c in gone]
         if task == TRAIN:
             self.tally.visits.update(clients)
+        elif not self.observing:
+            for reply in replies:
+                coding.decode_upload(reply.message, self.assembly)
+        if (downloads := self._downloads()) is not None:
+            downloads.note(calls, [*replies, *replies.failed])
         if calls:
             self._charge(calls, [*replies, *replies.failed], wait=wait)
         return replies
@@ -288,6 +300,11 @@ class Coordinator:
         self.tally.bytes_up += int(up.sum())
         if wait:
             self.wait_until(self.now + max(seconds))
+
+    def _downloads(self) -> Downloads | None:
+        if self.observing or not self.assembly.codecs["down"]:
+            return None
+        return Downloads(self.assembly, self.view, self.kept.parts, self.tally.memories)
 
     def _declared(self, message: Message) -> Message:
         wire.check_declared(message, self.assembly, up=False)

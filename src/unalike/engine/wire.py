@@ -12,6 +12,7 @@ from unalike.core.errors import InputError
 from unalike.core.message import Message, size
 from unalike.core.params import Params
 from unalike.core.replies import NOT_FINITE, Replies, Reply, Sum
+from unalike.engine import coding
 
 
 class Summed(NamedTuple):
@@ -59,16 +60,9 @@ def encode(client: Client, assembly: Assembly, weight: float) -> Message | None:
         client.scope = assembly.scope(guard)
         guard.protect(client)
         weight = weight if WEIGHT.name in guard.covers else 1.0
-    if (assembly.codecs or assembly.secure_sum) and not _is_finite(outbox):
+    if (assembly.codecs["up"] or assembly.secure_sum) and not _is_finite(outbox):
         return None  # once encoded, nobody could tell
-    for codec in assembly.codecs:
-        if (payload := outbox.get(codec.channel)) is not None:
-            client.scope = assembly.scope(codec)
-            if isinstance(payload, Params):
-                payload = outbox[codec.channel] = {"values": payload, "notes": []}
-            layout = payload["values"].layout
-            payload["values"], note = codec.encode(payload["values"], client)
-            payload["notes"].append([note, layout])
+    coding.encode_upload(client, assembly)
     if (secure := assembly.secure_sum) is not None:
         client.scope = assembly.scope(secure)
         summands = {name: outbox.pop(name) for name in list(outbox) if channels[name].summed}
@@ -94,7 +88,7 @@ def receive(replies: Sequence[Reply], assembly: Assembly) -> Replies:
     """Decode replies from training, reject those not finite, and sum what may be summed."""
     good = [reply for reply in replies if reply.failure is None]
     for reply in good:
-        _decode(reply.message, assembly)
+        coding.decode_upload(reply.message, assembly)
     summed = [name for name, channel in assembly.channels.items() if channel.summed]
     early = () if assembly.keeps_updates else summed
     sums = _sums(good, assembly, early)
@@ -131,15 +125,6 @@ def _sums(
         for channel in channels
         if members.carry(channel)
     }
-
-
-def _decode(message: Message, assembly: Assembly) -> None:
-    for codec in reversed(assembly.codecs):
-        if (payload := message.get(codec.channel)) is not None:
-            note, layout = payload["notes"].pop()
-            payload["values"] = codec.decode(payload["values"], note, layout)
-            if not payload["notes"]:
-                message[codec.channel] = payload["values"]
 
 
 def _is_finite(message: Message) -> bool:

@@ -22,7 +22,7 @@ from unalike.core.rows import Rows
 from unalike.core.setup import Setup
 from unalike.core.training import Phase, Phases
 from unalike.data.federation import Federation
-from unalike.engine import wire
+from unalike.engine import coding, downloads, wire
 from unalike.engine.exchange import COUNT, PERSONAL, SCORE, SHARED, TRAIN, Call, Request
 from unalike.engine.job import Job
 from unalike.engine.store import Store
@@ -43,6 +43,8 @@ class Worker:
     @torch.no_grad()
     def answer(self, request: Request, calls: Sequence[Call]) -> list[Reply]:
         """The replies, still encoded, of the clients of one stack."""
+        if self.assembly.codecs["down"] and not request.observing:
+            calls = self._decoded(calls)
         clients = [self._client(request, call) for call in calls]
         if request.task == TRAIN:
             self._advance(clients, [self._train(client) for client in clients])
@@ -89,6 +91,17 @@ class Worker:
         client = self._client(request, request.calls[0])
         self._personalise([client])
         return client.model
+
+    def _decoded(self, calls: Sequence[Call]) -> list[Call]:
+        known: dict[int, Params] = {}
+        decoded = []
+        for call in calls:
+            stored = self.store.state(call.client)
+            inbox, estimates = downloads.decode(call.message, stored, self.assembly, known)
+            if estimates:
+                self.store.keep(call.client, estimates)
+            decoded.append(call._replace(message=inbox))
+        return decoded
 
     def _client(self, request: Request, call: Call) -> Client:
         client = Client(
@@ -173,8 +186,10 @@ class Worker:
         self._advance(clients, [self._hook(part, name, client) for client in clients])
         for client in clients:
             wire.check_declared(client.outbox, self.assembly, up=True)
-            if client.touched and not request.observing:
-                self.store.keep(client.id, client.touched)
+            if not request.observing:
+                coding.encode_upload(client, self.assembly)
+                if client.touched:
+                    self.store.keep(client.id, client.touched)
 
     def _personalise(self, clients: Sequence[Client]) -> None:
         part = self.assembly.one("personalise")

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 from unalike.core.channels import BUFFERS
-from unalike.core.message import size
 from unalike.core.replies import Reply
 from unalike.core.server import Server
 
@@ -38,8 +37,7 @@ class Arrivals:
         busy = [*(sent["reply"]["client"] for sent in self._sent), *self._put_off]
         for client in server.select(server.setup.cohort - len(busy), busy=busy):
             self._put_off[client] = server.now
-            model = server.routed(client)
-            soonest = server.seconds(client, down=size(server.shared(model)) if model else 0)
+            soonest = server.seconds(client, down=server.least_download(client))
             self._earliest = min(self._earliest, server.now + soonest)
 
     def next(self) -> Reply:

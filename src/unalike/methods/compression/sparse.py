@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from unalike.core.channels import BUFFERS
-from unalike.core.client import Client
 from unalike.core.method import Method, method
 from unalike.core.options import PositiveShare
 from unalike.core.params import Layout, Params
-from unalike.core.part import Codec
+from unalike.core.part import Codec, Direction, Sender
 from unalike.core.setup import Setup
 
 
@@ -24,20 +23,17 @@ def largest(vector: Tensor, count: int) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TopKWithFeedback(Codec):
-    """A client keeps a residual for each model that it has trained."""
-
+class TopK(Codec):
     ratio: float
 
     def check(self, setup: Setup) -> Iterable[str]:
         if self.channel == BUFFERS.name:
             yield "changes that are held back could make a variance negative. Use another channel."
 
-    def encode(self, values: Params, client: Client) -> tuple[Params, Tensor]:
-        owed = values.flatten() + client.state.get(client.group, 0)
-        chosen = largest(owed, math.ceil(self.ratio * len(owed) * (1 - 1e-12)))
-        client.state[client.group] = owed.index_fill(0, chosen, 0)
-        return Params(values=owed[chosen]), chosen.int()
+    def encode(self, values: Params, sender: Sender) -> tuple[Params, Tensor]:
+        vector = values.flatten()
+        chosen = largest(vector, math.ceil(self.ratio * len(vector) * (1 - 1e-12)))
+        return Params(values=vector[chosen]), chosen.int()
 
     def decode(self, values: Params, note: Tensor, layout: Layout) -> Params:
         sent = values["values"]
@@ -45,9 +41,12 @@ class TopKWithFeedback(Codec):
 
 
 @method(family="compression", paper="Stich et al., 2018", basis="recalled", suits=("traffic",))
-def topk_ef(ratio: PositiveShare = 0.01, channel: str = "model") -> Method:
+def topk_ef(
+    ratio: PositiveShare = 0.01, channel: str = "model", direction: Direction = "up"
+) -> Method:
     """A client sends the largest `ratio` of its update's entries, and adds the rest to its next.
 
-    Each entry costs its value and four bytes for its position. What the server sends is dense.
+    Each entry costs its value and four bytes for its position. With `direction=down` it is the
+    server that sends the largest entries, of what clients still lack.
     """
-    return Method(TopKWithFeedback(ratio=ratio, channel=channel))
+    return Method(TopK(ratio=ratio, channel=channel, direction=direction, feedback=True))
