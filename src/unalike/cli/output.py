@@ -65,6 +65,8 @@ def summary(summary: Mapping[str, Any], folder: Path | None) -> None:
     for promise in summary["privacy"]:
         spent = f"ε = {epsilon(promise['epsilon'])} at δ = {promise['delta']}"
         say(f"  privacy       {spent}, for one {promise['unit']}")
+    for told in words.revealed(summary.get("reveals", ())):
+        say(f"  reveals       {told}")
     if folder is not None:
         say(f"  report        {folder / 'report.html'}")
 
@@ -96,6 +98,7 @@ def explanation(item: Mapping[str, Any]) -> None:
         "Needs": item.get("needs", ()),
         "Rules out": item.get("rules_out", ()),
         "Sends": sends,
+        "Reveals": words.revealed(item.get("reveals", ())),
         "Allows": ["different architectures"] if item.get("mixes_models") else [],
     }
     for title, values in facts.items():

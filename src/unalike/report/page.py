@@ -89,6 +89,7 @@ def _run(summary: Any, history: list[dict[str, Any]], clients: Any) -> dict[str,
         "dropped": sum(len(entry.get("dropped", ())) for entry in history),
         "figures": list(pictures.of_run(history, clients if summary else None)),
         "promises": [("", promise) for promise in summary["privacy"]] if summary else [],
+        **_revealing({"This method": summary or {}}),
     }
 
 
@@ -103,6 +104,7 @@ def _comparison(document: Mapping[str, Any]) -> dict[str, Any]:
         "promises": [
             (name, promise) for name, run in promises.items() for promise in run["privacy"]
         ],
+        **_revealing(promises),
     }
 
 
@@ -121,4 +123,13 @@ def _advice(document: Mapping[str, Any]) -> dict[str, Any]:
         "cells": (words.SITE_HEADER, list(words.site_rows(document))),
         "figures": list(pictures.of_advice(document)),
         "promises": [(document["recommended"], promise) for promise in document["privacy"]],
+        **_revealing({document["recommended"]: document}),
+    }
+
+
+def _revealing(summaries: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    sent = {name: summary.get("reveals", ()) for name, summary in summaries.items()}
+    return {
+        "revealed": [(name, told) for name in sent for told in words.revealed(sent[name])],
+        "rows_leave": any(c["kind"] == "rows" for channels in sent.values() for c in channels),
     }

@@ -1,6 +1,6 @@
 """Findings in plain sentences, for the terminal and the page."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from unalike.core.units import gap, score, unit_of_gaps
@@ -8,6 +8,7 @@ from unalike.core.units import gap, score, unit_of_gaps
 _GRADES = ((0.02, "hardly"), (0.1, "a little"), (0.3, "clearly"), (0.6, "strongly"))
 SITE_HEADER = ("site", "verdict", "gain", "95% interval", "alone", "federated", "rows")
 _SETTINGS_TOLD = 4
+_REVEALED = {"rows": "data from single rows", "statistics": "statistics of a client's data"}
 _SUBJECTS = {
     "label": "in their targets",
     "quantity": "in size",
@@ -97,6 +98,15 @@ def site_rows(document: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
         interval = f"{gap(site['low'], name)} to {gap(site['high'], name)}"
         found = site["verdict"], gap(site["gain"], name), interval
         yield site["client"], *found, *scores, f"{site['rows']:,}"
+
+
+def revealed(channels: Sequence[Mapping[str, str]]) -> list[str]:
+    """What a method sends of clients' data, as a phrase for each kind. Rows come first."""
+    return [
+        f"{kind_told} ({'; '.join(sent)})"
+        for kind, kind_told in _REVEALED.items()
+        if (sent := [channel["about"] for channel in channels if channel["kind"] == kind])
+    ]
 
 
 def _detail(axis: str, profile: Mapping[str, Any]) -> str:

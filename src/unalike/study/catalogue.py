@@ -154,6 +154,11 @@ def _method_facts(entry: Entry[Method]) -> dict[str, Any]:
             {"channel": c.name, "about": c.about, "up": c.up is not None, "down": c.down}
             for c in channels_in_use(method)
         ],
+        "reveals": [
+            {"channel": c.name, "about": c.about, "kind": c.reveals}
+            for c in channels_in_use(method)
+            if c.reveals
+        ],
         "mixes_models": any(part.mixes_models for part in method.parts),
         "exempt": entry.facts.get("exempt", {}),
     }
