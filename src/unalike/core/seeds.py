@@ -23,7 +23,7 @@ def generator(*key: int | str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(derive(*key)))
 
 
-def hashed(seeds: Sequence[int], counts: np.ndarray, turn: int) -> np.ndarray:
+def hashed(seeds: Sequence[int] | np.ndarray, counts: np.ndarray, turn: int) -> np.ndarray:
     """64 random bits for each item of some lists laid end to end, from each list's own seed.
 
     This is SplitMix64, with which many short lists cost no more than one long one.

@@ -74,7 +74,7 @@ class Federation:
         """Clients with these rows, and with test rows dealt to them or held out."""
         draw = generator(seed, "test rows")
         if data.test is None:
-            train, test = hold_out(members, data, test_fraction, draw)
+            train, test = hold_out(members, data, test_fraction, seed, "test rows")
         else:
             train, test = (
                 members,
@@ -86,7 +86,7 @@ class Federation:
         """The same clients with other test rows held out, unless the data has a test split."""
         if self.dataset.test is not None:
             return self
-        train, test = hold_out(self.members, self.dataset, fraction, generator(seed, "test rows"))
+        train, test = hold_out(self.members, self.dataset, fraction, seed, "test rows")
         return replace(self, train=train, test=test, recipe={}, folder=None)
 
     def __len__(self) -> int:
@@ -197,11 +197,11 @@ class Federation:
         train, data = self.train, self.dataset
         given, held = None, None
         if isinstance(public, float) and public:
-            train, given = hold_out(train, data, public, generator(seed, "public rows"))
+            train, given = hold_out(train, data, public, seed, "public rows")
             if not len(given.rows):
                 raise InputError(f"A public share of {public} leaves no public row. Raise it.")
         if validation:
-            train, held = hold_out(train, data, validation, generator(seed, "validation rows"))
+            train, held = hold_out(train, data, validation, seed, "validation rows")
         made = replace(self, train=train, validation=held, device=device)
         if isinstance(public, Dataset):
             source = public.encoded_like(made.encoded, data.classes).to(device)

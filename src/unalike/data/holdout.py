@@ -7,11 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from unalike.core.errors import InputError
+from unalike.core.seeds import GOLDEN, derive, hashed, mixed
 from unalike.data.dataset import Dataset, Natural
 from unalike.data.groups import Groups
+from unalike.data.targets import mean_target
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+_BINS = 10
 
 
 class Sites(NamedTuple):
@@ -87,13 +90,17 @@ def split_in(name: str) -> tuple[str | None, str]:
 
 
 def hold_out(
-    groups: Groups, data: Dataset, fraction: float, draw: np.random.Generator
+    groups: Groups, data: Dataset, fraction: float, *key: int | str
 ) -> tuple[Groups, Groups]:
-    """Each client's rows as (kept, held out), with at least one kept."""
+    """Each client's rows as (kept, held out), with at least one kept.
+
+    What a client holds out follows from its own rows and the `key`, so a real site can do the same.
+    """
     rows, owners = groups.rows, groups.owners
     unused = np.zeros(len(rows), bool)
     if not fraction:
         return groups, Groups.empty(len(groups))
+    seeds = mixed(derive(*key) + np.arange(len(groups), dtype=np.uint64) * GOLDEN)
     if data.overlap and data.groups is not None and data.times is not None:
         # Windows of one series overlap, whoever holds them. Those next to the test rows go unused.
         series, times = data.groups[rows], data.times[rows]
@@ -102,14 +109,15 @@ def hold_out(
         np.minimum.at(first, series[held], times[held])
         unused = ~held & (times >= first[series] - data.overlap)
     elif data.groups is not None:
-        held = _whole_groups(groups, data.groups[rows], data.times, fraction, draw)
+        held = _whole_groups(groups, data.groups[rows], data.times, fraction, seeds)
     elif data.times is not None:
         held = _last(owners, data.times[rows], np.ones(len(rows)), fraction)
     else:
-        held = _stratified(groups, data.strata, fraction, draw)
-    if not (kept := groups.where(~held & ~unused)).sizes.all():
+        held = _stratified(groups, _own_strata(groups, data), fraction, seeds)
+    kept = groups.where(~held & ~unused)
+    if (starved := (kept.sizes == 0) & (groups.sizes > 0)).any():
         raise InputError(
-            f"Holding out the latest windows leaves client {kept.sizes.argmin()} none to train on. "
+            f"Holding out the latest windows leaves client {starved.argmax()} none to train on. "
             "Use a shorter --window, fewer clients or --test-fraction 0."
         )
     return kept, groups.where(held)
@@ -132,31 +140,49 @@ def _whole_groups(
     groups: np.ndarray,
     times: np.ndarray | None,
     fraction: float,
-    draw: np.random.Generator,
+    seeds: np.ndarray,
 ) -> np.ndarray:
     """A group is held out at every client or at none: the latest, if there are times."""
     _, first, member, sizes = np.unique(groups, True, True, True)
-    order = draw.random(len(sizes))
+    order = _uniform(seeds, clients.sizes)[first]
     if times is not None:
         order = np.bincount(member, times[clients.rows]) / sizes
     held = _last(clients.owners[first], order, sizes, fraction)
     starved = np.bincount(clients.owners, ~held[member], len(clients)) == 0
-    held[member[clients.starts[:-1][starved]]] = False
+    held[member[clients.starts[:-1][starved & (clients.sizes > 0)]]] = False
     return np.asarray(held[member])
 
 
+def _uniform(seeds: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """So many numbers between 0 and 1 from each seed."""
+    return np.asarray((hashed(seeds, counts, 0) >> 11) / 2.0**53)
+
+
+def _own_strata(groups: Groups, data: Dataset) -> np.ndarray:
+    """Each row's class, numbered as its client meets them; of a number, the client's decile."""
+    owners = groups.owners
+    if data.task in ("regression", "several"):
+        ranks = np.empty(len(owners), np.int64)
+        ranks[np.lexsort((mean_target(data.train.y)[groups.rows], owners))] = np.arange(len(owners))
+        return np.asarray((ranks - groups.starts[owners]) * _BINS // groups.sizes[owners])
+    cells = owners * (int(data.strata.max()) + 1) + data.strata[groups.rows]
+    _, first, cell = np.unique(cells, return_index=True, return_inverse=True)
+    return np.asarray(first[cell])
+
+
 def _stratified(
-    groups: Groups, strata: np.ndarray, fraction: float, draw: np.random.Generator
+    groups: Groups, strata: np.ndarray, fraction: float, seeds: np.ndarray
 ) -> np.ndarray:
     """Every so-manieth of rows lined up by class, so each class gives its share to within one."""
     sizes, owners = groups.sizes, groups.owners
+    coin, start = _uniform(mixed(seeds), np.full(len(sizes), 2)).reshape(-1, 2).T
     # Rounding at random keeps the overall share right even if clients have two rows each.
     exact = sizes * fraction
-    wanted = np.where(exact < 1, draw.random(len(sizes)) < exact, np.round(exact))
+    wanted = np.where(exact < 1, coin < exact, np.round(exact))
     wanted = np.minimum(wanted, np.maximum(sizes - 1, 0)).astype(np.int64)
-    order = np.lexsort((draw.random(len(owners)), strata[groups.rows], owners))
+    order = np.lexsort((_uniform(seeds, sizes), strata, owners))
     place = np.arange(len(owners)) - groups.starts[owners]
-    offset = draw.integers(np.maximum(sizes, 1))[owners]
+    offset = (start * sizes).astype(np.int64)[owners]
     held = np.zeros(len(owners), bool)
     held[order] = (place * wanted[owners] + offset) % sizes[owners] < wanted[owners]
     return held

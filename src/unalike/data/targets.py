@@ -61,7 +61,7 @@ class Levels:
         self._task, self.names = task, classes
         if task in ("regression", "several"):
             quantiles = np.linspace(0, 1, TARGET_BINS + 1)[1:-1]
-            self._edges = np.unique(np.quantile(_mean(y), quantiles))
+            self._edges = np.unique(np.quantile(mean_target(y), quantiles))
             ends = [-np.inf, *self._edges, np.inf]
             self.names = [f"{ends[k]:.3g} to {ends[k + 1]:.3g}" for k in range(len(ends) - 1)]
         elif task in ("multi-label", "segmentation"):
@@ -70,7 +70,7 @@ class Levels:
 
     def of(self, y: Tensor) -> np.ndarray:
         if self._task in ("regression", "several"):
-            return np.searchsorted(self._edges, _mean(y))
+            return np.searchsorted(self._edges, mean_target(y))
         if self._task in ("multi-label", "segmentation"):
             held = self._held(y)
             rarest = np.where(held, self._totals, np.inf).argmin(1)
@@ -85,7 +85,7 @@ class Levels:
         return np.array([np.bincount(m[m >= 0], minlength=count) > 0 for m in masks])
 
 
-def _mean(y: Tensor) -> np.ndarray:
+def mean_target(y: Tensor) -> np.ndarray:
     return y.reshape(len(y), -1).double().nanmean(1).nan_to_num(0, 0, 0).numpy()
 
 
