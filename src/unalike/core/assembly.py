@@ -16,7 +16,7 @@ from unalike.core.setup import Setup
 
 R = TypeVar("R", bound=Part)
 
-STEP_HOOKS = ("objective", "loss", "gradient", "transform")
+STEP_HOOKS = ("vary", "objective", "loss", "gradient", "transform")
 _CLIENT_HOOKS = ("private", "receive", "train", "reply", "weigh", "personalise", *STEP_HOOKS)
 _ONE_HOOK = {
     "train": "set the client's phases",

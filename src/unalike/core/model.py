@@ -169,6 +169,10 @@ class Model:
         """Another model like this one, with `weights` in place of its own of those names."""
         return Model(self.architecture, self.weights | weights if weights else self.weights)
 
+    def frozen(self) -> "Model":
+        """The model with trainable weights that no gradient reaches."""
+        return self.having(self.params.map(Tensor.detach))
+
     def redrawn(self) -> "Model":
         """The model with each trainable layer initialised anew, from torch's global generator."""
         module = self.to_module()

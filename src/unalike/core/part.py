@@ -93,6 +93,10 @@ class Part:
 
     # On a client, in each step.
 
+    def vary(self, step: Step) -> Tensor:
+        """The inputs that models and losses see in place of `step.x`."""
+        return step.x
+
     def objective(self, step: Step) -> Tensor:
         """The main loss of each row. One."""
         return step.setup.task.loss(step.output.logits, step.y)

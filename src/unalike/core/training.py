@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -108,6 +108,24 @@ class Step(Protocol):
 
     def infer(self, model: Model) -> Output:
         """The output on the batch of a model from `given`: in evaluation mode, no gradient."""
+
+    def model(self, partner: str = "") -> Model:
+        """The model or a partner as it stands in this step, to `run` on other inputs."""
+
+    def run(self, model: Model, x: Tensor, *, training: bool = True) -> Output:
+        """Any model's output on `x`. Gradients reach `x`, and weights that are being trained.
+
+        In `training` mode, the buffers of a model that is being trained move.
+        """
+
+    def input_gradient(self, loss: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """The gradient by `x` of the sum of `loss(x)`, on which a further loss can be built."""
+
+    def random(self, *shape: int) -> Tensor:
+        """Uniform numbers in [0, 1), new at each call. Put the batch's rows first, if it has them.
+
+        Each `grad` of one batch gets the same ones.
+        """
 
     def grad(self, params: Params) -> Params:
         """The gradient of the batch's whole loss at `params`. Only the first call moves buffers."""

@@ -1,9 +1,10 @@
 """One step of a stack: the loss as parts see it, and its gradient."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from unalike.engine.axis import Axis, StackedAxis
 from unalike.engine.batches import Batch
 from unalike.engine.factored import Factored
 from unalike.engine.job import Job
-from unalike.engine.replica import Replicas
+from unalike.engine.replica import Replicas, Use
 from unalike.engine.rules import Masks, Rules
 
 
@@ -89,6 +90,7 @@ class Shaping:
 
         self.objective: tuple[Part, Any] = next(iter(filling("objective")), (FEDAVG, {}))
         self.estimator = next(iter(filling("gradient")), None)
+        self.variations = filling("vary")
         self.losses, self.transforms = filling("loss"), filling("transform")
         resting = set(self.architectures[""].parameters) - set(lead.trainable)
         self.resting = gather([j.models[""].weights.only(resting) for j in jobs]) if resting else {}
@@ -115,6 +117,7 @@ class Frame:
         self.loss: Tensor | None = None
         self.flops = 0.0
         self._buffers = buffers
+        self._draws: list[Tensor] = []
 
     def reveal(self, tree: Any) -> Any:
         """What the live clients' code sees of a tree from `gather`."""
@@ -138,13 +141,15 @@ class Frame:
         first = self.loss is None
         buffers = {n: axis.hide(b if first else b.clone()) for n, b in self._buffers.items()}
         params = Params({name: axis.hide(leaf) for name, leaf in leaves.items()})
-        step = StepView(self, params, buffers)
         rules = None if shaping.masks is None else Rules(axis, shaping.masks, self.batch.live)
+        step = StepView(self, params, buffers, rules, self._draws)
         if rules is not None:
             rules.recorded = {id(value): name for name, value in params.items()}
             rules.factored = shaping.factored
         context: AbstractContextManager[Any] = rules or nullcontext()
         with context:
+            for variation in shaping.variations:
+                step.x = step.of(variation).vary(step)
             total = objective = step.of(shaping.objective).objective(step)
             for term in shaping.losses:
                 total = total + step.of(term).loss(step)
@@ -183,6 +188,17 @@ class Frame:
             grads = grads.without(own) | changed
         return {name: axis.show(grad) for name, grad in grads.items()}
 
+    def draw(self, shape: tuple[int, ...]) -> Tensor:
+        """Uniform numbers, from the stream that gives each client its dropout masks."""
+        masks, like = self.shaping.masks, self.batch.shares
+        with self.axis.paused():
+            drawn = torch.rand(1, *shape) if masks is None else masks.draw(self.batch.live, shape)
+            if drawn is None:  # the probe compares stacks, so there all clients draw alike
+                spread = torch.arange(1, math.prod(shape) + 1).double().square() * math.pi % 1
+                drawn = spread.view(shape).expand(self.axis.size, *shape)
+            drawn = drawn.to(like)
+        return self.axis.hide(drawn)
+
     def scratch_buffers(self) -> dict[str, Tensor]:
         return {name: self.axis.hide(value.clone()) for name, value in self._buffers.items()}
 
@@ -194,6 +210,8 @@ class StepView:
     frame: Frame
     params: Params
     buffers: dict[str, Tensor] | None = None
+    rules: Rules | None = None
+    draws: list[Tensor] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.x, self.y = self.frame.x, self.frame.y
@@ -201,6 +219,7 @@ class StepView:
         self.given: Mapping[str, Any] = {}
         self.reassigned: dict[str, Tensor] = {}
         self._outputs: dict[str, Output] = {}
+        self._drawn = 0
 
     def of(self, owner: tuple[Part, Any]) -> Part:
         """Turn to a part: show it what it was given, and return it."""
@@ -229,6 +248,41 @@ class StepView:
         with torch.no_grad():
             return frame.shaping.replicas(shape, "score")(unshared(model), self._input())
 
+    def model(self, partner: str = "") -> Model:
+        prefix = partner and f"{partner}/"
+        return Model(self.frame.shaping.architectures[prefix], Params(self._weights(prefix)))
+
+    def run(self, model: Model, x: Tensor, *, training: bool = True) -> Output:
+        frame, shape = self.frame, model.architecture
+        own = {id(value): name for name, value in (self.buffers or {}).items()} if training else {}
+        moving = {n: v for n, v in model.weights.items() if id(v) in own}
+        weights = {**unshared(model), **moving}
+        use: Use = "score" if not training else "stack" if frame.stacked else "train"
+        replica = frame.shaping.replicas(shape, use)
+        output = replica(weights, x.clone() if shape.changes_input else x)
+        changed = replica.reassigned(weights)
+        self.reassigned |= {own[id(moving[n])]: changed[n] for n in changed if n in moving}
+        frame.flops += 3 * shape.flops * len(x) / len(self.x)
+        return output
+
+    def input_gradient(self, loss: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        axis, rules = self.frame.axis, self.rules
+        stored = axis.show(x)
+        with axis.paused():
+            leaf = stored.detach().requires_grad_()
+        # A recorded weight is hidden from autograd, which could then not differentiate twice.
+        with nullcontext() if rules is None else rules.unrecorded():
+            total = axis.show(loss(axis.hide(leaf)))
+        with axis.paused():
+            slope = torch.autograd.grad(total.sum(), leaf, create_graph=True)[0]
+        return axis.hide(slope)
+
+    def random(self, *shape: int) -> Tensor:
+        if self._drawn == len(self.draws):
+            self.draws.append(self.frame.draw(shape))
+        self._drawn += 1
+        return self.draws[self._drawn - 1]
+
     def grad(self, params: Params) -> Params:
         axis = self.frame.axis
         stored = {name: axis.show(value) for name, value in params.items()}
@@ -238,15 +292,19 @@ class StepView:
     def _forward(self, prefix: str) -> Output:
         if prefix not in self._outputs:
             frame, shape = self.frame, self.frame.shaping.architectures[prefix]
-            if self.buffers is None:
-                self.buffers = frame.scratch_buffers()
-            known = {**frame.reveal(frame.shaping.resting), **self.params, **self.buffers}
-            weights = {name: known[prefix + name] for name in shape.initial} if prefix else known
+            weights = self._weights(prefix)
             replica = frame.shaping.replicas(shape, "stack" if frame.stacked else "train")
             self._outputs[prefix] = replica(weights, self._input())
             self.reassigned |= {prefix + n: v for n, v in replica.reassigned(weights).items()}
             frame.flops += 3 * shape.flops  # the backward pass costs about two forward ones
         return self._outputs[prefix]
+
+    def _weights(self, prefix: str) -> dict[str, Tensor]:
+        frame = self.frame
+        if self.buffers is None:
+            self.buffers = frame.scratch_buffers()
+        known = {**frame.reveal(frame.shaping.resting), **self.params, **self.buffers}
+        return {name: known[prefix + name] for name in frame.shaping.architectures[prefix].initial}
 
     def _input(self) -> Tensor:
         """The batch's inputs; a copy if a model would change them under the next one."""

@@ -1,6 +1,7 @@
 """The mode that sends a model's calls to the engine's rules."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -74,6 +75,15 @@ class Rules(TorchFunctionMode):
         self.recorded: dict[int, str] = {}
         self.factored: Mapping[str, Factored] = {}
         self.uses: list[Use] = []
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Leave every weight's gradient to autograd."""
+        recorded, self.recorded = self.recorded, {}
+        try:
+            yield
+        finally:
+            self.recorded = recorded
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
