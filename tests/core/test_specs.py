@@ -17,7 +17,7 @@ def test_a_plus_joins_only_before_a_name():
 def test_case_dashes_and_underscores_do_not_matter():
     typed = ua.methods.fedprox(mu=0.1) + ua.methods.topk_ef()
     assert build_method("FedProx:MU=0.1 + TOPK_EF") == typed
-    assert str(typed) == "fedprox:mu=0.1+topk-ef:ratio=0.01,channel=model"
+    assert str(typed) == "fedprox:mu=0.1+topk-ef:ratio=0.01,channel=model,direction=up"
 
 
 def test_a_list_is_written_with_x():

@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+import torch
 from plain_loop import assert_same
 
 import unalike as ua
@@ -39,6 +40,7 @@ def test_the_number_of_workers_changes_no_bit(digits, forks, method):
 
 
 @linux
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used a GPU cannot fork")
 def test_a_process_that_dies_loses_nothing_and_none_outlives_the_run(digits, forks):
     def kill(record, rounds):
         if record["round"] == 2:

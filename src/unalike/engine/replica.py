@@ -67,6 +67,9 @@ def _streamline(module: nn.Module) -> None:
         # In place, on a view of a stack, makes autograd copy the whole stack.
         if type(layer).__module__.startswith("torch.nn") and hasattr(layer, "inplace"):
             layer.inplace = False  # type: ignore[assignment]
+        # On a GPU this would ask for each weight's address, and a stack's weights have none.
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
         if type(layer) is nn.Sequential:
             children = layer._modules
             for first, second in itertools.pairwise(list(children)):
