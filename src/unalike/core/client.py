@@ -93,6 +93,10 @@ class Client:
         """Random numbers of its own for this part, client, round and purpose."""
         return generator(self.setup.seed, self.scope, purpose, self.round, self.id, self.visit)
 
+    def secret_rng(self, purpose: str = "") -> np.random.Generator:
+        """For noise that protects: `rng` in a simulation, else seeded by the system."""
+        return np.random.default_rng() if self.setup.deployed else self.rng(purpose)
+
     def infer(self, model: Model, rows: Rows | None = None) -> Output:
         """The model's outputs on `rows`, by default the training rows, in evaluation mode."""
         rows = self.data if rows is None else rows

@@ -65,6 +65,9 @@ class Server(Protocol):
     def rng(self, purpose: str = "") -> np.random.Generator:
         """Random numbers of its own for this part, round and purpose."""
 
+    def secret_rng(self, purpose: str = "") -> np.random.Generator:
+        """For what sites must not foresee: `rng` in a simulation, else seeded by the system."""
+
     def shared(self, model: Model) -> Message:
         """The weights of `model` that are not private, by channel."""
 

@@ -59,6 +59,7 @@ class Setup:
         models: The initial model of each architecture, by group name: "0", "1" and so on.
         fresh: Builds the first architecture again with other initial weights for each number.
         public: Rows that every party may see, or None.
+        deployed: Whether clients are real sites, from which the seed is no secret.
     """
 
     clients: int
@@ -77,6 +78,7 @@ class Setup:
     public: Rows | None
     device: torch.device
     augment: Augment | None = None
+    deployed: bool = False
 
     @property
     def model(self) -> Model:

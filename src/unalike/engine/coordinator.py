@@ -121,6 +121,9 @@ class Coordinator:
             made[key] = generator(self.setup.seed, "server", *key, self.round)
         return made[key]
 
+    def secret_rng(self, purpose: str = "") -> np.random.Generator:
+        return np.random.default_rng() if self.setup.deployed else self.rng(purpose)
+
     def shared(self, model: Model) -> Message:
         names = self.assembly.shared_names(model.architecture)
         return {channel: Params({n: model.weights[n] for n in names[channel]}) for channel in names}

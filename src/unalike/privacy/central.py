@@ -36,7 +36,7 @@ class NoisyMean(Guarantee, Reducer):
         return ()
 
     def select(self, server: Server, available: np.ndarray, count: int) -> Sequence[int]:
-        return list(available[server.rng().random(len(available)) < _rate(server.setup)])
+        return list(available[server.secret_rng().random(len(available)) < _rate(server.setup)])
 
     def protect(self, client: Client) -> None:
         if MODEL.name in client.outbox:
@@ -44,7 +44,8 @@ class NoisyMean(Guarantee, Reducer):
             client.outbox[MODEL.name] = client.outbox[MODEL.name].clipped(self.clip) * share
 
     def reduce(self, channel: str, replies: Replies, server: Server) -> Params:
-        like, draw = server.shared(server.model).get(channel, Params()), server.rng("noise")
+        like = server.shared(server.model).get(channel, Params())
+        draw = server.secret_rng("noise")
         noise = like.map(lambda value: torch.as_tensor(draw.standard_normal(value.shape)).to(value))
         total = noise * (self.noise * self.clip) + replies.sum(channel).total
         return total / (_rate(server.setup) * self.population(server))
@@ -59,6 +60,7 @@ class NoisyMean(Guarantee, Reducer):
 
     def guarantee(self, server: Server, rounds: int) -> dict[str, Any]:
         rate = _rate(server.setup)
+        seeded = "anyone who knows the seed, from which the noise is derived"
         return {
             "epsilon": sampled_gaussian_epsilon(self.noise, rate, rounds, self.delta),
             "delta": self.delta,
@@ -73,7 +75,7 @@ class NoisyMean(Guarantee, Reducer):
                 "who took part or dropped out, as traffic, times and abandoned secure sums show it",
                 "the models and layers that clients keep to themselves",
                 "tuning",
-                "anyone who knows the seed, from which the noise is derived",
+                *([] if server.setup.deployed else [seeded]),
             ],
         }
 
