@@ -28,3 +28,9 @@ def test_a_public_table_takes_the_clients_encoding_and_needs_no_target():
 def test_public_classes_are_matched_by_name():
     clients, public = (ua.Dataset(np.ones(8), list(names) * 4) for names in ("ab", "bc"))
     assert public_rows(clients, public, clients=2).y.tolist() == [1, -1] * 4
+
+
+def test_only_public_rows_of_a_known_class_count_as_labelled():
+    clients, public = (ua.Dataset(np.ones(8), list(names) * 4) for names in ("ab", "bc"))
+    setup = ua.run(clients, public=public, rounds=1, clients=2)._built.server.setup
+    assert setup.labelled_public.index.tolist() == [0, 2, 4, 6]

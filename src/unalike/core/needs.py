@@ -53,6 +53,11 @@ PUBLIC_DATA = Need(
     "Set some aside with --public 0.1, or name other data.",
     lambda setup: setup.public is not None,
 )
+PUBLIC_LABELS = Need(
+    "public data with labels",
+    "Set some aside with --public 0.1, or name other data with the same targets.",
+    lambda setup: setup.public is not None and len(setup.labelled_public) > 0,
+)
 CLASSES = Need(
     "a classification task",
     "Choose a method that also does regression.",

@@ -85,6 +85,15 @@ class Setup:
         """The first initial model, which usually is the only one."""
         return self.models["0"]
 
+    @property
+    def labelled_public(self) -> Rows:
+        """The public rows that have a target to learn from. Other data need have none."""
+        assert self.public is not None
+        y = self.public.y.reshape(len(self.public), -1)
+        known = ~y.isnan() if y.is_floating_point() else y >= 0
+        whole = self.schema.task in ("regression", "multi-label")
+        return self.public[known.all(1) if whole else known.any(1)]
+
     def kind(self, client: int) -> str:
         """The name of the client's own architecture. Like optimisers, they are dealt in turn."""
         return str(client % len(self.models))

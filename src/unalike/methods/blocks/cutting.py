@@ -18,6 +18,13 @@ def last_cut(architecture: Architecture) -> int:
     return (_with_matrices(architecture) or [0])[-1]
 
 
+def even_cuts(architecture: Architecture, count: int) -> tuple[int, ...]:
+    """The cuts for up to `count` pieces, with about equally many such layers that train."""
+    found = _with_matrices(architecture, frozen=False)
+    places = (max(k, k * (len(found) - 1) // count) for k in range(1, min(count, len(found))))
+    return tuple(found[place] for place in places)
+
+
 def pieces(whole: Model, cuts: tuple[int, ...]) -> list[Model]:
     """The layers between these positions as models, whose weights keep their names."""
     blanks = _cut(whole.architecture, cuts)
@@ -43,6 +50,10 @@ def _cut(architecture: Architecture, cuts: tuple[int, ...]) -> list[Model]:
     return made
 
 
-def _with_matrices(architecture: Architecture) -> list[int]:
-    layers = enumerate(architecture.module._modules.values())
-    return [k for k, m in layers if m is not None and any(p.ndim > 1 for p in m.parameters())]
+def _with_matrices(architecture: Architecture, *, frozen: bool = True) -> list[int]:
+    return [
+        place
+        for place, layer in enumerate(architecture.module._modules.values())
+        if layer is not None
+        and any(p.ndim > 1 and (frozen or p.requires_grad) for p in layer.parameters())
+    ]
