@@ -166,3 +166,16 @@ def test_traffic_and_time_follow_the_model():
     assert (plain["bytes_down"], plain["bytes_up"]) == (4_000_000, 4_000_012)
     assert plain["simulated_seconds"] == pytest.approx(4 + 1 + 4, abs=1e-3)
     assert doubled["bytes_down"] == 8_000_000
+
+
+@pytest.mark.parametrize("rule", [ua.methods.fedavg, ua.methods.median])
+def test_a_client_that_is_left_no_rows_sends_no_update(rule):
+    @dataclass(frozen=True, kw_only=True)
+    class Emptying(Part):
+        def receive(self, client):
+            client.data = client.data[: 0 if client.id == 2 else None]
+
+    method = Method(Emptying()) + rule()
+    run = ua.run(holding([2], [4], [9]), model=scalar(), method=method, rounds=1, lr=0.5)
+    assert run.model.weight.item() == pytest.approx(3)
+    assert run.history[0]["dropped"] == [{"client": 2, "reason": "the method left it no rows"}]

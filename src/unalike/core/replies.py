@@ -13,6 +13,7 @@ from unalike.core.params import Layout, Params, weighted_sum
 
 NOT_FINITE = "its update was not finite"
 DROPPED_OUT = "it dropped out"
+NO_ROWS = "the method left it no rows"
 
 
 @dataclass(kw_only=True, slots=True)

@@ -17,7 +17,7 @@ from unalike.core.message import size
 from unalike.core.model import Model
 from unalike.core.params import LARGEST, Params, weighted_sum
 from unalike.core.part import Part
-from unalike.core.replies import NOT_FINITE, Reply
+from unalike.core.replies import NO_ROWS, NOT_FINITE, Reply
 from unalike.core.rows import Rows
 from unalike.core.setup import Setup
 from unalike.core.training import Phase, Phases
@@ -142,11 +142,14 @@ class Worker:
 
     def _receive(self, client: Client) -> Phases:
         for part in self.assembly.filling("receive"):
-            yield from self._hook(part, "receive", client)
+            if len(client.data):
+                yield from self._hook(part, "receive", client)
 
     def _train(self, client: Client) -> Phases:
         assembly = self.assembly
         yield from self._receive(client)
+        if not len(client.data):
+            return
         yield from self._hook(assembly.one("train"), "train", client)
         self._fill_outbox(client)
         for part in assembly.filling("reply"):
@@ -163,6 +166,8 @@ class Worker:
             client.outbox[LOSS.name] = Params(loss=loss)
 
     def _trained(self, client: Client) -> Reply:
+        if not len(client.data):
+            return Reply(client=client.id, version=client.round, failure=NO_ROWS)
         wire.check_declared(client.outbox, self.assembly, up=True)
         weight = float(len(client.data))
         for part in self.assembly.filling("weigh"):
