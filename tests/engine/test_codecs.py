@@ -122,3 +122,24 @@ def test_downloads_with_feedback_conform(other):
 def test_a_channel_that_does_not_suit_is_refused(method, why):
     with pytest.raises(ua.InputError, match=why):
         train(blobs(), method, model=MLP)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bytes(Codec):
+    packs = True
+
+    def encode(self, values, sender):
+        return values.only(()), values.flatten().char()
+
+    def decode(self, values, note, layout):
+        return layout.unflatten(note)
+
+
+def test_a_codec_that_packs_ends_its_chain_wherever_it_is_written():
+    run = with_updates(Method(Bytes()) + methods.topk_ef(ratio=0.5), [[1.5, 3.5]])
+    assert weights(run) == [0, 3]
+
+
+def test_a_chain_holds_one_codec_that_packs():
+    with pytest.raises(ua.InputError, match="both pack the model channel going up"):
+        with_updates(Method(Bytes(), Bytes()), [[1]])

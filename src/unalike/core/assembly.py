@@ -73,6 +73,12 @@ def _sends_singly(part: Part) -> bool:
     return any(channel.up == "each" and channel != SIZE for channel in part.channels)
 
 
+def _packed(part: Part) -> list[str]:
+    if isinstance(part, Codec) and part.packs:
+        return [f"the {part.channel} channel going {part.direction}"]
+    return []
+
+
 def _reads_updates(part: Part) -> bool:
     reads = isinstance(part, Driver) and part.reads_replies
     return reads or fills(part, "filter") or needs.SINGLE_UPDATES in part.requires
@@ -101,7 +107,7 @@ class Assembly:
         self.secure_sum = next(iter(self.of(SecureSum)), None)
         self.guarantee = next(iter(self.of(Guarantee)), None)
         self.codecs: dict[str, dict[str, list[Codec]]] = {"up": {}, "down": {}}
-        for codec in self.of(Codec):
+        for codec in sorted(self.of(Codec), key=lambda codec: codec.packs):
             self.codecs[codec.direction].setdefault(codec.channel, []).append(codec)
         self.reducers = {name: part for part in self.of(Reducer) for name in part.reduces}
         self.step_parts = tuple(p for p in self.parts if any(fills(p, h) for h in STEP_HOOKS))
@@ -184,6 +190,7 @@ class Assembly:
             both += [d for k, d in _ONE_KIND.items() if isinstance(a, k) and isinstance(b, k)]
             if isinstance(a, Reducer) and isinstance(b, Reducer):
                 both += [f"reduce the {name} channel" for name in a.reduces if name in b.reduces]
+            both += [f"pack {way} into bits" for way in _packed(a) if way in _packed(b)]
             both += [
                 f"use the {mine.name} channel"
                 for mine, theirs in itertools.product(a.channels, b.channels)

@@ -175,8 +175,10 @@ class Codec(Part):
         feedback: Whether what the chain loses is made up for later. Going up, a client adds it to
             its next payload. Going down, clients keep an estimate of the payload, and the server
             encodes its difference from that.
+        packs: Whether it leaves only bits, and no values for another. It then ends its chain.
     """
 
+    packs: ClassVar[bool] = False
     channel: str = MODEL.name
     direction: Direction = "up"
     feedback: bool = False
