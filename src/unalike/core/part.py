@@ -118,6 +118,9 @@ class Part:
     def start(self, server: Server) -> None:
         """Set up, at the beginning of the first round."""
 
+    def prepare(self, server: Server) -> None:
+        """Act at the beginning of each round, after `start` and under any driver."""
+
     def select(self, server: Server, available: np.ndarray, count: int) -> Sequence[int]:
         """Choose about `count` of the `available` clients to train. One."""
         return server.rng("cohort").choice(available, count, replace=False).tolist()

@@ -43,6 +43,8 @@ class Rounds:
         try:
             for part in assembly.filling("start") if server.round == 1 else ():
                 part.start(server.view(part))
+            for part in assembly.filling("prepare"):
+                part.prepare(server.view(part))
             assembly.driver.drive(server.view(assembly.driver))
         except Diverged:
             server.kept.models = before
