@@ -1,5 +1,20 @@
 """Fewer bytes for each message."""
 
-from unalike.methods.compression.sparse import topk_ef
+from unalike.methods.compression.factorized import factorized_fl
+from unalike.methods.compression.fedhm import fedhm
+from unalike.methods.compression.quantised import lfl, qsgd
+from unalike.methods.compression.signs import signsgd, z_signfedavg
+from unalike.methods.compression.sparse import stc, topk_ef
+from unalike.methods.compression.sparse_models import sparse_recon
 
-__all__ = ["topk_ef"]
+__all__ = [
+    "factorized_fl",
+    "fedhm",
+    "lfl",
+    "qsgd",
+    "signsgd",
+    "sparse_recon",
+    "stc",
+    "topk_ef",
+    "z_signfedavg",
+]

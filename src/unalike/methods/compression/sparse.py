@@ -1,38 +1,26 @@
 """Send only the largest entries."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
+import torch
 from torch import Tensor
 
-from unalike.core.channels import BUFFERS
 from unalike.core.method import Method, method
 from unalike.core.options import PositiveShare
 from unalike.core.params import Layout, Params
-from unalike.core.part import Codec, Direction, Sender
-from unalike.core.setup import Setup
-
-
-def largest(vector: Tensor, count: int) -> Tensor:
-    """The positions, in rising order, of the `count` largest magnitudes. Ties go to the first."""
-    sizes = vector.abs()
-    least = sizes.topk(count, sorted=False).values.min()
-    above, tied = sizes > least, sizes == least
-    return (above | (tied & (tied.cumsum(0) <= count - above.sum()))).nonzero()[:, 0]
+from unalike.core.part import Direction, Sender
+from unalike.methods.blocks.quantisers import Lossy, divided, largest, share_of
+from unalike.methods.blocks.ternary import Ternary
 
 
 @dataclass(frozen=True, kw_only=True)
-class TopK(Codec):
+class TopK(Lossy):
     ratio: float
-
-    def check(self, setup: Setup) -> Iterable[str]:
-        if self.channel == BUFFERS.name:
-            yield "changes that are held back could make a variance negative. Use another channel."
 
     def encode(self, values: Params, sender: Sender) -> tuple[Params, Tensor]:
         vector = values.flatten()
-        chosen = largest(vector, math.ceil(self.ratio * len(vector) * (1 - 1e-12)))
+        chosen = largest(vector, share_of(len(vector), self.ratio))
         return Params(values=vector[chosen]), chosen.int()
 
     def decode(self, values: Params, note: Tensor, layout: Layout) -> Params:
@@ -50,3 +38,40 @@ def topk_ef(
     server that sends the largest entries, of what clients still lack.
     """
     return Method(TopK(ratio=ratio, channel=channel, direction=direction, feedback=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseTernary(Ternary):
+    ratio: float
+
+    def chosen(self, values: Params) -> Params:
+        return values.map(self._largest)
+
+    def _largest(self, tensor: Tensor) -> Tensor:
+        if not tensor.numel():
+            return tensor
+        vector = tensor.flatten()
+        # Sums of ternary updates are full of ties, which rounding errors must not decide.
+        coarse = divided(vector, vector.abs().max()).half().float()
+        places = largest(coarse, share_of(len(vector), self.ratio))
+        return torch.zeros_like(vector).index_copy_(0, places, vector[places]).view(tensor.shape)
+
+
+@method(
+    family="compression", paper="Sattler et al., 2019", basis="code: felisat/federated-learning"
+)
+def stc(
+    ratio: PositiveShare = 0.01,
+    channel: str = "model",
+    direction: Literal["up", "down", "both"] = "both",
+) -> Method:
+    """Both ways, only the largest `ratio` of each tensor is sent, as signs and one mean magnitude.
+
+    Clients and server each add what they held back to what they send next. The gaps between
+    positions are Golomb-coded. A client that missed rounds is sent the updates that it missed, or
+    the whole model if that is smaller. The shared model includes what the server holds back.
+    """
+    ways: tuple[Direction, ...] = ("up", "down") if direction == "both" else (direction,)
+    return Method(
+        *(SparseTernary(ratio=ratio, channel=channel, direction=w, feedback=True) for w in ways)
+    )
