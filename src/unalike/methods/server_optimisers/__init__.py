@@ -1,5 +1,6 @@
 """The server treats the mean update as a gradient."""
 
-from unalike.methods.server_optimisers.adaptive import fedadam
+from unalike.methods.server_optimisers.adaptive import fedadagrad, fedadam, fedyogi
+from unalike.methods.server_optimisers.momentum import fedavgm
 
-__all__ = ["fedadam"]
+__all__ = ["fedadagrad", "fedadam", "fedavgm", "fedyogi"]
