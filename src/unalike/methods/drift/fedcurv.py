@@ -1,0 +1,75 @@
+"""FedCurv."""
+
+from dataclasses import dataclass
+
+from unalike.core import needs
+from unalike.core.channels import Channel
+from unalike.core.client import Client
+from unalike.core.message import Message
+from unalike.core.method import Method, method
+from unalike.core.options import NonNegative
+from unalike.core.params import Params
+from unalike.core.part import Part
+from unalike.core.replies import Replies
+from unalike.core.server import Server
+from unalike.core.training import Step
+from unalike.methods.blocks.fisher import fisher
+
+_SUMS = {
+    "fisher": "how much each parameter matters to the client's rows",
+    "anchor": "the client's parameters, times how much each matters",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Curvature(Part):
+    """Clients send the change in their two terms, so the server keeps nothing but the two sums."""
+
+    lam: float
+    channels = tuple(
+        Channel(name, about, up="sum", down=True, reveals="statistics")
+        for name, about in _SUMS.items()
+    )
+    requires = (needs.ONE_MODEL, needs.ROUNDS)
+
+    def start(self, server: Server) -> None:
+        zeros = server.shared(server.model).get("model", Params()).zeros()
+        server.state.update(dict.fromkeys(_SUMS, zeros))
+
+    def send(self, server: Server) -> Message:
+        return {name: server.state[name] for name in _SUMS}
+
+    def receive(self, client: Client) -> None:
+        for name in _SUMS:
+            others = client.inbox[name] - client.state.get(name, Params())
+            client.given[name] = 2 * self.lam * others
+
+    def transform(self, grads: Params, step: Step) -> Params:
+        return grads + (step.given["fisher"] * step.params - step.given["anchor"])
+
+    def reply(self, client: Client) -> None:
+        client.flops += 3 * client.model.architecture.flops * len(client.data)
+        own = fisher(client.model, client.data, client.setup).only(client.shared)
+        for name, term in (("fisher", own), ("anchor", own * client.shared)):
+            client.outbox[name] = term - client.state.get(name, Params())
+            client.state[name] = term
+
+    def conclude(self, replies: Replies, server: Server) -> None:
+        for name in _SUMS:
+            server.state[name] = server.state[name] + replies.sum(name).total
+
+
+@method(
+    family="drift correction",
+    paper="Shoham et al., 2019",
+    basis="code: Lee-Gihun/FedNTD",
+    tuned=("lam",),
+)
+def fedcurv(lam: NonNegative = 1.0) -> Method:
+    """A client is pulled toward each other client's last model, in the weights that matter there.
+
+    Its loss gains λ · Σⱼ (w − wⱼ)ᵀ diag(Iⱼ) (w − wⱼ), where Iⱼ is the mean square of the gradients
+    of client j's rows. Only ΣIⱼ and ΣIⱼwⱼ are needed, so traffic triples however many clients there
+    are. The pull grows with their number: lower λ as it rises.
+    """
+    return Method(Curvature(lam=lam))
