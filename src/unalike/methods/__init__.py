@@ -15,3 +15,4 @@ from unalike.methods.selection import *
 from unalike.methods.server_optimisers import *
 from unalike.methods.split import *
 from unalike.methods.submodels import *
+from unalike.methods.unsupervised import *
