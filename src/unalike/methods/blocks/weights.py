@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
+from torch.nn.modules.batchnorm import _BatchNorm
+
 from unalike.core import needs
 from unalike.core.client import Client
 from unalike.core.model import Architecture
@@ -32,6 +34,15 @@ class PrivateHead(Part):
 
     def private(self, architecture: Architecture) -> Iterable[str]:
         return architecture.last_layers(self.layers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivateNorms(Part):
+    """BatchNorm layers, with their running statistics, never leave the client."""
+
+    def private(self, architecture: Architecture) -> Iterable[str]:
+        layers = (m for m in architecture.module.modules() if isinstance(m, _BatchNorm))
+        return [name for layer in layers for name in architecture.names_in(layer)]
 
 
 @dataclass(frozen=True, kw_only=True)
