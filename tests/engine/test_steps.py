@@ -95,3 +95,12 @@ def test_each_gradient_of_a_batch_sees_the_same_random_numbers():
     twice = train(blobs(), Method(Jitter()) + fedsam(rho=1e-7), **settings)
     assert same(once.model, twice.model)
     assert (flat(once.model) - flat(train(blobs(), **settings).model)).abs().max() > 1e-3
+
+
+def test_attention_is_differentiated_twice_alone_as_in_a_stack():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        attention = nn.TransformerEncoderLayer(8, 2, 4, dropout=0, batch_first=True)
+    model = nn.Sequential(nn.Flatten(1, 2), attention, nn.Flatten(), *network(64, 3))
+    runs = [train(images((9, 9)), Method(Flatten()), model=model, width=w) for w in (1, 2)]
+    assert same(runs[0].model, runs[1].model)

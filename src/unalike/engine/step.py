@@ -266,12 +266,14 @@ class StepView:
         return output
 
     def input_gradient(self, loss: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        axis, rules = self.frame.axis, self.rules
+        axis = self.frame.axis
+        # A client that runs without rules draws from torch's generator, so its masks start there.
+        masks = Masks(lambda: torch.randint(2**62, (1,)).tolist(), x.device)
+        rules = self.rules or Rules(axis, masks, slice(1))
         stored = axis.show(x)
         with axis.paused():
             leaf = stored.detach().requires_grad_()
-        # A recorded weight is hidden from autograd, which could then not differentiate twice.
-        with nullcontext() if rules is None else rules.unrecorded():
+        with nullcontext() if self.rules else rules, rules.differentiating_twice():
             total = axis.show(loss(axis.hide(leaf)))
         with axis.paused():
             slope = torch.autograd.grad(total.sum(), leaf, create_graph=True)[0]

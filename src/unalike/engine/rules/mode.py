@@ -65,6 +65,7 @@ class Rules(TorchFunctionMode):
     Attributes:
         recorded: The names, by `id`, of weights whose linear uses go to `uses` and not to autograd.
         factored: Those of them that are held as factors.
+        twice: Whether a gradient of what runs will be differentiated again.
     """
 
     def __init__(self, axis: Axis, masks: Masks, live: slice) -> None:
@@ -75,15 +76,16 @@ class Rules(TorchFunctionMode):
         self.recorded: dict[int, str] = {}
         self.factored: Mapping[str, Factored] = {}
         self.uses: list[Use] = []
+        self.twice = False
 
     @contextmanager
-    def unrecorded(self) -> Iterator[None]:
-        """Leave every weight's gradient to autograd."""
-        recorded, self.recorded = self.recorded, {}
+    def differentiating_twice(self) -> Iterator[None]:
+        """Leave every weight's gradient to autograd, and use no fused kernel."""
+        before, self.recorded, self.twice = (self.recorded, self.twice), {}, True
         try:
             yield
         finally:
-            self.recorded = recorded
+            self.recorded, self.twice = before
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

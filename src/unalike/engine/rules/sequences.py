@@ -127,5 +127,5 @@ def _pass(
 
 
 def _needed(rules: Rules, dropout: float) -> bool:
-    """One client can use torch's fused kernel, unless that would draw the dropout masks."""
-    return isinstance(rules.axis, StackedAxis) or dropout > 0
+    """One client can use torch's fused kernel, which draws its own masks and has one derivative."""
+    return isinstance(rules.axis, StackedAxis) or dropout > 0 or rules.twice
