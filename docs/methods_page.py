@@ -12,8 +12,9 @@ HEAD = """# Methods
 Join methods with `+`. A pair that cannot work together is refused before training, with a remedy.
 
 Two kinds of pair run with a gap. Under `scaffold` or `feddf`, a robust rule guards the model but
-not the variates or the teachers. Under `dp-fedavg+secagg`, ε does not cover whether a round reached
-the threshold.
+not the variates or the teachers; nor does it guard the rows, statistics and generators that data
+augmentation draws on. Under `dp-fedavg+secagg`, ε does not cover whether a round reached the
+threshold.
 
 *Basis* says what a rule was checked against: the code of the repository named, or the paper as
 recalled. This page is written by `docs/methods_page.py`.

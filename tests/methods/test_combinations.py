@@ -147,6 +147,9 @@ def test_all_conflicts_are_reported_at_once():
 
 NAMES = [item["name"] for item in listing("methods")]
 QUICK = {"feddf": ":steps=2", "fedrep": ":head_epochs=1", "fedbuff": ":buffer=3"}
+QUICK |= {"faug": ":steps=2", "fa-fdg": ":rounds=1", "fl-gan": ":rows=9"}
+NEED_BATCHNORM = {"fed-zdac", "fed-zdas"}
+QUICK |= dict.fromkeys(NEED_BATCHNORM, ":steps=1,per_class=2")
 
 
 @settings(max_examples=120)
@@ -156,6 +159,7 @@ QUICK = {"feddf": ":steps=2", "fedrep": ":head_epochs=1", "fedbuff": ":buffer=3"
 )
 def test_any_pair_or_triple_runs_to_a_finite_result_or_is_refused_beforehand(names, model):
     assume(model == MLP or "dp-fedavg" not in names)
+    assume(model == NORMALISED or NEED_BATCHNORM.isdisjoint(names))
     method = "+".join(name + QUICK.get(name, "") for name in names)
     with wire() as seen:
         try:

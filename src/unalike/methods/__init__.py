@@ -13,6 +13,7 @@ from unalike.methods.prototypes import *
 from unalike.methods.robust import *
 from unalike.methods.selection import *
 from unalike.methods.server_optimisers import *
+from unalike.methods.sharing import *
 from unalike.methods.split import *
 from unalike.methods.submodels import *
 from unalike.methods.unsupervised import *
