@@ -7,6 +7,7 @@ from unalike.methods.compression import *
 from unalike.methods.decentralised import *
 from unalike.methods.distillation import *
 from unalike.methods.drift import *
+from unalike.methods.noise import *
 from unalike.methods.personal import *
 from unalike.methods.private import *
 from unalike.methods.prototypes import *
