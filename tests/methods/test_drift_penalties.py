@@ -104,13 +104,13 @@ def test_fedcurv_begins_as_fedavg_and_sends_three_models_for_any_number_of_clien
 
 def test_fedcurv_follows_the_explicit_penalty_over_the_others_latest_uploads():
     with wire() as seen:
-        run = on_quadratics(fedcurv(lam=0.02), A, B, epochs=2, **PARTIAL)
+        run = on_quadratics(fedcurv(lam=0.002), A, B, epochs=2, **PARTIAL)
     w, last, fishers = 0.0, np.zeros(5), np.zeros(5)
     for ids in cohorts(seen):
         v = np.full(len(ids), w)
         for _ in range(2):
             pulls = (1 - np.eye(5))[ids] * fishers * (v[:, None] - last)
-            v -= 0.1 * (A[ids] * (v - B[ids]) + 2 * 0.02 * pulls.sum(1))
+            v -= 0.1 * (A[ids] * (v - B[ids]) + 2 * 0.002 * pulls.sum(1))
         last[ids], fishers[ids] = v, (A[ids] * (v - B[ids])) ** 2
         w = np.average(v, weights=np.add(ids, 1))
     assert weight(run) == approx(w)
@@ -143,6 +143,15 @@ def test_fedcl_holds_back_the_weight_that_matters_more():
     stiffness = 1 + 2 * 0.5 * np.array([4.0, 1.0])
     run = with_public("fedcl", [[2, 1]] * 2, [0.5, -0.5])
     assert weights(run) == approx((1 - (1 - 0.1 * stiffness) ** 4) / stiffness)
+
+
+def test_a_pull_too_stiff_for_the_rate_goes_to_its_anchor_and_no_further():
+    # Each step returns to zero, and adds the gradient at the place that it left.
+    assert weights(with_public("fedcl:lam=1e6", [[1, 1]] * 2, [0.5, -0.5])) == approx([0.0909] * 2)
+    a, b = A[:2], B[:2]
+    first = 0.1 * a * b
+    second = first[::-1] - 0.1 * a * (first.mean() - b)
+    assert weight(on_quadratics("fedcurv:lam=1e6", a, b, rounds=2)) == approx(second.mean())
 
 
 def test_fedcl_measures_anew_only_as_often_as_asked():

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from unalike.core.client import Client
 from unalike.core.params import Params
 from unalike.core.part import Part
 from unalike.core.training import Step
@@ -15,3 +16,12 @@ class Proximal(Part):
 
     def transform(self, grads: Params, step: Step) -> Params:
         return grads + self.mu * (step.params - step.received)
+
+
+def damping(stiffness: Params, client: Client) -> Params:
+    """The factor, at most 1, that keeps a step along stiffness · (w − anchor) from passing it.
+
+    Without it, one weight whose stiffness is above 2 / rate is enough to make training diverge.
+    """
+    rate = client.setup.rate(client.id, client.round)
+    return (rate * stiffness).map(lambda reach: 1 / reach.clamp(min=1))

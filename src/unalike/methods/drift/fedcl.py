@@ -13,6 +13,7 @@ from unalike.core.part import Part
 from unalike.core.server import Server
 from unalike.core.training import Step
 from unalike.methods.blocks.fisher import fisher
+from unalike.methods.blocks.proximal import damping
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +31,11 @@ class Consolidation(Part):
         return {"importance": server.state["importance"]}
 
     def receive(self, client: Client) -> None:
-        client.given["importance"] = client.inbox["importance"]
+        stiffness = 2 * self.lam * client.inbox["importance"]
+        client.given["stiffness"] = stiffness * damping(stiffness, client)
 
     def transform(self, grads: Params, step: Step) -> Params:
-        return grads + 2 * self.lam * (step.params - step.received) * step.given["importance"]
+        return grads + (step.params - step.received) * step.given["stiffness"]
 
 
 @method(family="drift correction", paper="Yao and Sun, 2020", basis="recalled", tuned=("lam",))
@@ -41,6 +43,7 @@ def fedcl(lam: NonNegative = 0.5, every: Count = 1) -> Method:
     """Clients are pulled toward the model received, in the weights that matter on public rows.
 
     The loss gains λ · Σₖ Ωₖ (wₖ − w₀ₖ)². Ω is the mean square of the gradients of the labelled
-    public rows, which the server measures anew after `every` rounds. The download doubles.
+    public rows, which the server measures anew after `every` rounds. The download doubles. Unlike
+    the paper's, a pull is weakened where one step would carry a weight past w₀.
     """
     return Method(Consolidation(lam=lam, every=every))

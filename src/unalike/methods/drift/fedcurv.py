@@ -14,6 +14,7 @@ from unalike.core.replies import Replies
 from unalike.core.server import Server
 from unalike.core.training import Step
 from unalike.methods.blocks.fisher import fisher
+from unalike.methods.blocks.proximal import damping
 
 _SUMS = {
     "fisher": "how much each parameter matters to the client's rows",
@@ -40,9 +41,11 @@ class Curvature(Part):
         return {name: server.state[name] for name in _SUMS}
 
     def receive(self, client: Client) -> None:
-        for name in _SUMS:
-            others = client.inbox[name] - client.state.get(name, Params())
-            client.given[name] = 2 * self.lam * others
+        stiffness, pull = (
+            2 * self.lam * (client.inbox[name] - client.state.get(name, Params())) for name in _SUMS
+        )
+        factor = damping(stiffness, client)
+        client.given.update(fisher=stiffness * factor, anchor=pull * factor)
 
     def transform(self, grads: Params, step: Step) -> Params:
         return grads + (step.given["fisher"] * step.params - step.given["anchor"])
@@ -70,6 +73,7 @@ def fedcurv(lam: NonNegative = 1.0) -> Method:
 
     Its loss gains λ · Σⱼ (w − wⱼ)ᵀ diag(Iⱼ) (w − wⱼ), where Iⱼ is the mean square of the gradients
     of client j's rows. Only ΣIⱼ and ΣIⱼwⱼ are needed, so traffic triples however many clients there
-    are. The pull grows with their number: lower λ as it rises.
+    are. The pull grows with their number: lower λ as it rises. Unlike the paper's, a pull is
+    weakened where one step would carry a weight past the point that it is pulled to.
     """
     return Method(Curvature(lam=lam))
