@@ -12,7 +12,7 @@ TWO_CLASSES = {
     "batch_size": 20,
     "lr": 0.4,
 }
-UNEVEN = TWO_CLASSES | {"skew": "dirichlet:alpha=0.1", "clients": 20}
+UNEVEN = TWO_CLASSES | {"skew": "dirichlet:alpha=0.1", "clients": 20, "lr": 0.7}
 
 SCENARIOS = [
     Scenario(
@@ -30,7 +30,7 @@ SCENARIOS = [
         about="A round sees only some of the classes, so the shared model can forget the others.",
         data=DIGITS,
         settings=UNEVEN
-        | {"cohort": 5, "model": "mlp:hidden=32x32", "rounds": 30, "lr": 0.2, "public": 0.05},
+        | {"cohort": 5, "model": "mlp:hidden=32x32", "rounds": 30, "lr": 0.35, "public": 0.05},
         methods=["fednar", "fedsam", "fedlc", "fedntd", "fedgkd", "moon", "fedmlb", "fedcl"],
         last=5,
     ),

@@ -63,8 +63,11 @@ def test_furl_reads_no_label_of_a_client():
 @pytest.mark.parametrize(("size", "beta"), [(0, 0), (5, 0.3)], ids=["simclr", "whole"])
 def test_furl_follows_its_loss_in_plain_pytorch(size, beta, monkeypatch):
     """The views are x + 1 and −x. The public rows are alike, so any may be drawn."""
-    changes = iter([lambda x: x + 1, torch.neg] * 999)
-    monkeypatch.setattr(self_supervised, "view", lambda x, *_: next(changes)(x))
+
+    def view(x, *_):
+        return torch.cat([x[: len(x) // 2] + 1, -x[len(x) // 2 :]])
+
+    monkeypatch.setattr(self_supervised, "view", view)
     data, model, anchor = blobs([6, 6]), network(4, 5, 3), torch.ones(1, 4)
     public = ua.Dataset(anchor.expand(3, 4).numpy(), np.arange(3))
     method = furl(tau=0.3, beta=beta, dictionary=size, **QUICK)
@@ -153,12 +156,14 @@ def test_pretraining_takes_the_error_on_the_hidden_values_alone(monkeypatch):
     monkeypatch.setattr(pretraining, "hiding", lambda x, *_: hidden.expand(x.shape))
     data, model = blobs([9]), network(4, 5, 3)
     with wire() as seen:
-        run = train(data, "unsup-pretrain:freeze=true", model=model, rounds=2, epochs=2)
+        run = train(data, unsup_pretrain(lr=0.05, epochs=3, freeze=True), model=model, rounds=2)
     x, both = rows_of(data, 0)[0], nn.Sequential(model[:-1], dense(seen[0].down["top"]))
-    wanted = descended(
-        both, x, x, steps=2, loss=lambda m: F.mse_loss(m(x * ~hidden)[:, hidden], x[:, hidden])
-    )
-    assert same(run.model[:-1], wanted[0]) and same(after(seen[0]), wanted[1])
+    optimizer = torch.optim.Adam(both.parameters(), lr=0.05)
+    for _ in range(3):
+        optimizer.zero_grad()
+        F.mse_loss(both(x * ~hidden)[:, hidden], x[:, hidden]).backward()
+        optimizer.step()
+    assert same(run.model[:-1], both[0]) and same(after(seen[0]), both[1])
     assert not same(run.model[-1], model[-1])
 
 
@@ -169,7 +174,8 @@ def test_only_the_labelled_rows_train_and_count_in_every_round():
     data, model = blobs(), network(4, 5, 3)
     run = train(data, method, model=model, rounds=2)
     rows = sorted(set(used))
-    assert [len(each) - 1 for each in rows] == [4, 3, 0, 0]
+    assert [len(each) - 1 for each in rows] == [4, 3]
+    assert [dropped["client"] for dropped in run.history[0]["dropped"]] == [2, 3]
     x, y = data.dataset.train.take(torch.tensor([*rows[0][1:], *rows[1][1:]]))
     assert same(run.model, descended(model, x, y, steps=2))
 

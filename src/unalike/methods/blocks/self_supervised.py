@@ -52,8 +52,8 @@ def siamese(predictions: Tensor, projections: Tensor) -> Tensor:
 
 def features_of_views(step: Step) -> Tensor:
     """The model's features of a view of each row of the batch, then of a second view of each."""
-    views = [view(step.x, step.setup.schema, step.random) for _ in range(2)]
-    return step.run(step.model(), torch.cat(views)).features.flatten(1)
+    views = view(torch.cat([step.x, step.x]), step.setup.schema, step.random)
+    return step.run(step.model(), views).features.flatten(1)
 
 
 def on_top(step: Step, features: Tensor) -> Tensor:

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from unalike.core import needs
 from unalike.core.client import Client
 from unalike.core.message import Message
 from unalike.core.method import Method, method
-from unalike.core.options import BelowOne, PositiveShare
+from unalike.core.optimizers import Adam
+from unalike.core.options import BelowOne, Count, Positive, PositiveShare
 from unalike.core.replies import Replies
 from unalike.core.seeds import generator
 from unalike.core.server import Server
@@ -26,9 +28,12 @@ from unalike.methods.blocks.views import hiding
 class MaskedThenLabelled(Topped):
     pretrain: float
     mask: float
+    lr: float
+    epochs: int | None
     freeze: bool
     labelled: float
     holders: float
+    denies = (needs.GRADIENT_DESCENT,)
 
     def check(self, setup: Setup) -> Iterable[str]:
         if not setup.model.architecture.input_dtype.is_floating_point:
@@ -52,7 +57,8 @@ class MaskedThenLabelled(Topped):
 
     def train(self, client: Client) -> Phases:
         if TOP in client.inbox:
-            yield from self.train_both(client, self.top(client.setup, client.inbox))
+            for phase in self.train_both(client, self.top(client.setup, client.inbox)):
+                yield replace(phase, optimizer=Adam(lr=self.lr), epochs=self.epochs)
         else:
             yield Phase(trainable=client.model.architecture.head if self.freeze else None)
 
@@ -78,10 +84,12 @@ class MaskedThenLabelled(Topped):
         return torch.as_tensor(order < count)
 
 
-@method(family="unsupervised", paper="inspired by Yan et al.", basis="outline")
+@method(family="unsupervised", paper="inspired by Yan et al.", basis="outline", tuned=("lr",))
 def unsup_pretrain(
     pretrain: BelowOne = 0.5,
     mask: Annotated[float, Field(gt=0, lt=1)] = 0.6,
+    lr: Positive = 3e-3,
+    epochs: Count | None = None,
     freeze: bool = False,
     labelled: PositiveShare = 1.0,
     holders: PositiveShare = 1.0,
@@ -90,11 +98,12 @@ def unsup_pretrain(
 
     For the share `pretrain` of the rounds, the share `mask` of each row's columns or patches is set
     to zero. The body and a linear decoder minimise the squared error there, and both are averaged.
+    That loss has small gradients, so it has Adam at its own `lr`, for `epochs` or else the run's.
     Then the decoder is dropped and FedAvg follows, on the head alone with `freeze`.
 
     To study scarce labels, let only the first `holders` of the clients have any, and for only the
     share `labelled` of their rows. With `pretrain=0` that is FedAvg on the same labels. A method
     that trains a model of its own beside this one, such as `fedavg-ft`, may still read the others.
     """
-    options = {"pretrain": pretrain, "mask": mask, "labelled": labelled, "holders": holders}
-    return Method(MaskedThenLabelled(**options, freeze=freeze))
+    shares = {"pretrain": pretrain, "mask": mask, "labelled": labelled, "holders": holders}
+    return Method(MaskedThenLabelled(**shares, lr=lr, epochs=epochs, freeze=freeze))
