@@ -16,8 +16,9 @@ not the variates or the teachers; nor does it guard the rows, statistics and gen
 augmentation draws on. Under `dp-fedavg+secagg`, ε does not cover whether a round reached the
 threshold.
 
-*Basis* says what a rule was checked against: the code of the repository named, or the paper as
-recalled. This page is written by `docs/methods_page.py`.
+*Basis* says what a rule was checked against: the code of the repository named, the paper itself,
+the paper as recalled, or an outline of it, in which case the details are this project's own. This
+page is written by `docs/methods_page.py`.
 """
 
 

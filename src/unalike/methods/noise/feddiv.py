@@ -123,7 +123,7 @@ def feddiv(
     rows on which that model agrees with argmax(logits − debias · log b) of the client's own, where
     b is its running mean prediction. All train with `mixup`, except on tokens. Under label skew the
     paper sets `balance=1`, which adds KL(uniform ‖ the batch's mean prediction). Right labels that
-    the model has not yet learned are suspect too, so too short a warm-up can lose it whole classes.
+    the model has not yet learned are suspect too, so on a weak model the filter does harm.
     """
     shared = SharedFilter(warmup=warmup, threshold=threshold, confidence=confidence, debias=debias)
     return Method(shared, *[MixedPairs(mixup=mixup, balance=balance)] * bool(mixup or balance))

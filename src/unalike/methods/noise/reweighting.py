@@ -119,7 +119,13 @@ def _constant_weigher(architecture: Architecture, hidden: int, seed: int) -> Mod
     return Model.of(nn.Sequential(*layers).to(like), like.new_zeros(2, 1))
 
 
-@method(family="label noise", paper="inspired by Chen et al., 2023", basis="outline", tuned=("lr",))
+@method(
+    family="label noise",
+    paper="inspired by Chen et al., 2023",
+    basis="outline",
+    scenario={"rounds": 2, "batch_size": 12},
+    tuned=("lr",),
+)
 def loss_reweight(
     owners: PositiveShare = 0.2, hidden: Count = 100, lr: NonNegative = 1e-3
 ) -> Method:
