@@ -144,7 +144,9 @@ def fedhm(
     Rates are dealt to clients in turn. Below a rate of 1, each linear layer and 2-D convolution is
     cut by SVD to that share of its width, except the first `whole`, the head, and any that would
     not shrink. Factors decay by decay/2 · ‖product‖², in place of the optimiser's weight decay
-    unless that is decoupled. The mean weighs a client by e^(rate/τ), whatever its rows. A client is
-    scored at its own rank.
+    unless that is decoupled. A client is scored at its own rank.
+
+    The mean weighs a client by e^(rate/τ), whatever its rows; the authors' code has a plain mean
+    when rates are fixed. Factors can diverge at a learning rate that whole layers bear.
     """
     return Method(Ranks(rates=rates, whole=whole, decay=decay, tau=tau), EqualWeights())
