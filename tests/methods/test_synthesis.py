@@ -148,7 +148,9 @@ def test_zdas_trains_the_mean_on_rows_made_from_every_clients_model(taught, monk
     tuned, idle, plain = (train(data, method, **settings) for method in methods)
     x, y = (torch.cat(column) for column in zip(*(i.rows.take() for i, _ in made), strict=True))
     assert y.bincount().tolist() == [8] * 3
-    assert same(tuned.model, descended(plain.model, x, y)) and same(idle.model, plain.model)
+    assert same(tuned.model, descended(plain.model, x, y, lr=0.01), 1e-6) and same(
+        idle.model, plain.model
+    )
     after, before = (F.cross_entropy(copy.deepcopy(r.model).train()(x), y) for r in (tuned, plain))
     assert after < before
     for cost in ("bytes_up", "bytes_down", "simulated_seconds"):
@@ -345,3 +347,23 @@ def test_fa_fdg_adds_its_share_of_the_loss_on_generated_rows():
         return F.cross_entropy(module(x), y) + 0.3 * F.cross_entropy(module(row), label)
 
     assert same(run.model, descended(model, x, y, loss=loss))
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "vanilla-aug",
+        "fedmix:group=3",
+        "statmix",
+        "xor-mixup:per_class=3",
+        "faug:steps=1",
+        "fl-gan:rows=6",
+        "fa-fdg:rounds=1,steps=1",
+    ],
+)
+def test_pictures_in_colour_are_taken_as_well_as_tables(method, caplog):
+    x, y = np.random.default_rng(0).random((20, 3, 4, 5), "f"), np.arange(20) % 5 % 3
+    data = federation([(x[:10], y[:10]), (x[10:], y[10:])])
+    runs = [train(data, m, public=0.3, **SETTINGS) for m in (method, "fedavg")]
+    assert runs[0].summary["status"] == "finished" and not same(runs[0].model, runs[1].model)
+    assert "one at a time" not in caplog.text

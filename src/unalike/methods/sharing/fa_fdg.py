@@ -51,7 +51,8 @@ class DomainGan(Handout):
 
     @task
     def describe(self, client: Client) -> None:
-        means, deviations = channel_moments(numbers(client.data, client.setup), client.setup.schema)
+        x = numbers(client.data, client.setup)
+        means, deviations = (x, 0 * x) if x.ndim == 2 else channel_moments(x, client.setup.schema)
         variance = deviations.square().mean(0) + means.var(0, correction=0)
         found = Params(counts=class_counts(client), mean=means.mean(0), deviation=variance.sqrt())
         client.outbox["analytics"] = found.map(lambda value: value[None])
@@ -135,11 +136,11 @@ def fa_fdg(
 ) -> Method:
     """Batches gain generated rows of rare classes, from mixtures of the other clients' domains.
 
-    Each client is a domain, and first sends its class counts and its inputs' moments by channel.
-    Before the first round, a small dense GAN, conditioned on label and domain, is averaged `rounds`
-    times, after `steps` steps of each of a cohort. A batch then gains `share` times as many rows,
-    and the loss `share` times their CE. A label's chance is inverse to its total, and domains mix
-    by a Dirichlet draw, each in proportion to its moments' distance from the client's own.
+    Each client is a domain, and first sends its class counts and its inputs' moments, by channel or
+    by column. Before the first round, a small dense GAN, conditioned on label and domain, is
+    averaged `rounds` times, after `steps` steps of each of a cohort. A batch then gains `share`
+    times as many rows, and the loss `share` times their CE. A label's chance is inverse to its
+    total. Domains mix by a Dirichlet draw, in proportion to their distance from the client's own.
 
     The design is this project's own, from a short description of the paper.
     """

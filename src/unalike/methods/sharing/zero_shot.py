@@ -11,6 +11,7 @@ from unalike.core import needs
 from unalike.core.client import Client
 from unalike.core.method import Method, method
 from unalike.core.model import Model
+from unalike.core.optimizers import Optimizer
 from unalike.core.options import Count, Positive, Share, Whole
 from unalike.core.part import Part, weights_in
 from unalike.core.replies import Replies
@@ -62,6 +63,7 @@ class AtClients(ZeroShot):
 @dataclass(frozen=True, kw_only=True)
 class AtServer(ZeroShot):
     epochs: int
+    server_lr: float
     requires = (
         *ZeroShot.requires,
         needs.WHOLE_MODEL,
@@ -81,8 +83,11 @@ class AtServer(ZeroShot):
 
     def conclude(self, replies: Replies, server: Server) -> None:
         if made := server.memory.pop("made", None):
+            sgd = Optimizer(lr=self.server_lr)
             for model in server.models.values():
-                server.fit(Phase(model=model, data=Rows.join(made), epochs=self.epochs))
+                server.fit(
+                    Phase(model=model, data=Rows.join(made), epochs=self.epochs, optimizer=sgd)
+                )
 
 
 @method(family="data augmentation", paper="Hao et al., 2021", basis="recalled", scenario=_SCENARIO)
@@ -99,18 +104,29 @@ def fed_zdac(
     return Method(AtClients(per_class=per_class, after=after, steps=steps, lr=lr))
 
 
-@method(family="data augmentation", paper="Hao et al., 2021", basis="recalled", scenario=_SCENARIO)
+@method(
+    family="data augmentation",
+    paper="Hao et al., 2021",
+    basis="recalled",
+    scenario=_SCENARIO,
+    tuned=("server_lr",),
+)
 def fed_zdas(
     per_class: Whole = 16,
     after: Share = 0.5,
     steps: Count = 50,
     lr: Positive = 0.1,
     epochs: Count = 1,
+    server_lr: Positive = 0.01,
 ) -> Method:
     """The server makes inputs of every class from each client's model, and trains the mean on them.
 
     They are made as in `fed-zdac`, `per_class` from each model, once the share `after` of the
-    rounds has passed. The averaged model trains on them all for `epochs`, with the run's optimiser.
+    rounds has passed. The averaged model trains on them all for `epochs`, by SGD at `server_lr`.
     Clients do just what they do in FedAvg.
     """
-    return Method(AtServer(per_class=per_class, after=after, steps=steps, lr=lr, epochs=epochs))
+    return Method(
+        AtServer(
+            per_class=per_class, after=after, steps=steps, lr=lr, epochs=epochs, server_lr=server_lr
+        )
+    )
