@@ -24,7 +24,7 @@ def packed(numbers: Tensor) -> Tensor:
         ends = np.cumsum((values >> width).astype(np.int64) + 1)
         planes.append(np.zeros(ends[-1], np.uint8))
         planes[-1][ends - 1] = 1
-    head = np.unpackbits(np.uint8([width if fixed else width | _UNARY]))
+    head = np.unpackbits(np.array([width if fixed else width | _UNARY], np.uint8))
     return torch.from_numpy(np.packbits(np.concatenate([head, *planes]))).to(numbers.device)
 
 

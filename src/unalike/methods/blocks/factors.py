@@ -66,8 +66,8 @@ class LowRank(nn.Module):
         if isinstance(layer, nn.Conv2d):
             spacing: Any = layer.stride, layer.padding, layer.dilation
             pairs = list(zip(spacing, (1, 0, 1), strict=True))
-            self.across = [v if isinstance(v, str) else (none, v[1]) for v, none in pairs]
-            self.down = [v if isinstance(v, str) else (v[0], none) for v, none in pairs]
+            self.across: Any = [v if isinstance(v, str) else (none, v[1]) for v, none in pairs]
+            self.down: Any = [v if isinstance(v, str) else (v[0], none) for v, none in pairs]
 
     @property
     def weight(self) -> Tensor:
