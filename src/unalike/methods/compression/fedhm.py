@@ -61,11 +61,10 @@ class Ranks(Router):
     denies = (needs.ONE_MODEL, needs.ONE_REDUCTION)
 
     def check(self, setup: Setup) -> Iterable[str]:
-        if min(self.rates) < 1 and not _hybrid(setup.model.architecture, *self._least)[1]:
-            yield (
-                f"factors would shrink no layer between the first {self.whole} and the head. "
-                "Try whole=0, lower rates or a deeper model."
-            )
+        least = min(self.rates)
+        if least < 1 and not _hybrid(setup.model.architecture, least, self.whole)[1]:
+            hint = "whole=0, " if self.whole else ""
+            yield f"factors would shrink no layer. Try {hint}lower rates or a deeper model."
 
     def assign(self, server: Server, client: int) -> str:
         return str(client % len(self.rates))
@@ -123,10 +122,6 @@ class Ranks(Router):
     def personalise(self, client: Client) -> None:
         layers = self._blank(client.own, client.group)[1]
         client.model = client.own.having(_multiplied(client.model.weights, layers, client.own))
-
-    @property
-    def _least(self) -> tuple[float, int]:
-        return min(self.rates), self.whole
 
     def _blank(self, whole: Model, group: str) -> tuple[Model, dict[str, int]]:
         return _hybrid(whole.architecture, self.rates[int(group)], self.whole)
