@@ -23,12 +23,13 @@ SCENARIOS = [
             "rounds": 16,
             "epochs": 10,
             "batch_size": 64,
-            "lr": 0.3,
+            "lr": 0.9,
         },
         baselines=[FEW_LABELS],
         methods=["unsup-pretrain:labelled=0.05,epochs=3", *CONTRASTIVE],
         overrides={
             method: {"epochs": 1, "optimizer": "adam", "lr": 0.005} for method in CONTRASTIVE
         },
+        trials=4,
     ),
 ]

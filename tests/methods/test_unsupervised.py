@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from fixtures import (
@@ -54,7 +55,7 @@ def after(crossing):
 
 
 def test_furl_reads_no_label_of_a_client():
-    settings = {"model": network(4, 5, 3), "public": PUBLIC, "rounds": 2, "batch_size": 4}
+    settings = {"model": network(4, 5, 3), "public": PUBLIC, "rounds": 2}
     one, other = (train(data, furl(**QUICK), **settings) for data in (blobs(), relabelled()))
     assert same(one.model, other.model, 0)
     assert not same(one.model[0], settings["model"][0])
@@ -167,6 +168,17 @@ def test_pretraining_takes_the_error_on_the_hidden_values_alone(monkeypatch):
     assert not same(run.model[-1], model[-1])
 
 
+def test_with_few_labels_on_structured_data_pretraining_beats_starting_from_scratch():
+    """Four classes differ slightly in each of 100 columns, which 20 labels cannot show."""
+    draw, y = np.random.default_rng(0), np.arange(800) % 4
+    x = (0.45 * draw.normal(size=(4, 100))[y] + draw.normal(size=(800, 100))).astype(np.float32)
+    data = federation([(x[:200], y[:200]), (x[200:400], y[200:400])], test=(x[400:], y[400:]))
+    settings = {"model": "mlp:hidden=8", "rounds": 10, "epochs": 5, "batch_size": 100}
+    methods = (unsup_pretrain(pretrain=share, labelled=0.05, lr=0.01) for share in (0.5, 0))
+    first, scratch = (train(data, m, **settings).summary["global"]["accuracy"] for m in methods)
+    assert first > scratch + 0.1
+
+
 def test_only_the_labelled_rows_train_and_count_in_every_round():
     used = []
     method = unsup_pretrain(pretrain=0, labelled=0.3, holders=0.5)
@@ -182,7 +194,16 @@ def test_only_the_labelled_rows_train_and_count_in_every_round():
 
 @pytest.mark.parametrize("method", [furl(**QUICK), unsup_pretrain()], ids=["furl", "pretrain"])
 def test_pictures_stack(method):
-    settings = {"model": "cnn:channels=2,hidden=6", "public": 0.2, "rounds": 2, "batch_size": 6}
-    stacked, alone = (train(images(), method, width=width, **settings) for width in (4, 1))
+    settings = {"model": "cnn:channels=2,hidden=6", "public": 0.2, "rounds": 2}
+    stacked, alone = (train(images([9, 9]), method, width=width, **settings) for width in (4, 1))
     assert not stacked._built.backend.worker.trainer.obstacles
     assert same(stacked.model[:-1], alone.model[:-1], 1e-4)
+
+
+@pytest.mark.parametrize("method", [furl(beta=0), unsup_pretrain()], ids=["furl", "pretrain"])
+def test_a_table_with_a_number_to_predict_is_learned(method):
+    x = blob_clients([120])[0][0]
+    table = pd.DataFrame(x, columns=list("abcd")).assign(y=3 * x[:, 0] + 50)
+    settings = {"model": "mlp:hidden=16", "clients": 2, "public": 0.3, "rounds": 2, "epochs": 3}
+    run = train(ua.load(table, target="y"), method, batch_size=12, **settings)
+    assert run.summary["global"]["r2"] > 0.5

@@ -5,7 +5,12 @@ from unalike.core.options import Positive, Whole
 from unalike.methods.blocks.finetuning import FineTune
 
 
-@method(family="baselines", paper="Wang et al., 2019", basis="recalled")
+@method(
+    family="baselines",
+    paper="Wang et al., 2019",
+    basis="recalled",
+    scenario={"options": {"epochs": 1}},
+)
 def fedavg_ft(epochs: Whole = 5, head_only: bool = False, lr: Positive | None = None) -> Method:
     """Each client predicts with a copy of the shared model that it has tuned on its own rows.
 

@@ -73,7 +73,8 @@ def fedcurv(lam: NonNegative = 1.0) -> Method:
 
     Its loss gains λ · Σⱼ (w − wⱼ)ᵀ diag(Iⱼ) (w − wⱼ), where Iⱼ is the mean square of the gradients
     of client j's rows. Only ΣIⱼ and ΣIⱼwⱼ are needed, so traffic triples however many clients there
-    are. The pull grows with their number: lower λ as it rises. Unlike the paper's, a pull is
+    are. The pull grows with their number, and a client that fits its rows badly has a large Iⱼ and
+    can draw all others toward its own model: lower λ if scores swing. Unlike the paper's, a pull is
     weakened where one step would carry a weight past the point that it is pulled to.
     """
     return Method(Curvature(lam=lam))

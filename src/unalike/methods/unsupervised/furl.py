@@ -136,7 +136,7 @@ def _outputs(party: Client | Server, model: Model, top: Model, rows: Rows) -> tu
     family="unsupervised",
     paper="Zhang et al., 2020",
     basis="recalled",
-    scenario={"options": {"align_steps": 3, "probe_steps": 2, "width": 8}},
+    scenario={"batch_size": 12, "options": {"align_steps": 1, "probe_steps": 1, "width": 8}},
     tuned=("tau", "beta"),
 )
 def furl(
