@@ -18,6 +18,7 @@ import torch
 from unalike.core.channels import MODEL
 from unalike.core.params import Params
 from unalike.engine.exchange import TRAIN, Call, Request
+from unalike.engine.store import Loan
 from unalike.engine.wire import Summed
 from unalike.engine.worker import Worker
 
@@ -76,11 +77,10 @@ class Fork:
             asked = np.frombuffer(pipe.recv_bytes(), np.int64).reshape(-1, 3).tolist()
             calls = [Call(client, message, visit=visit) for _, client, visit in asked]
             request = Request(task=TRAIN, round=asked[0][0], calls=calls, with_model=True)
-            numbers = []
+            numbers, worker.store = [], Loan({}, {})
             if (summed := worker.train_summed(request, calls)) is not None:
                 self._fill(summed.change)
                 numbers = [summed.loss, *summed.rows, *summed.flops]
-            worker.store.forget_round()
             pipe.send_bytes(np.array(numbers, np.float64).tobytes())
 
     def _fill(self, values: Params) -> None:

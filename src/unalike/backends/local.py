@@ -1,15 +1,16 @@
 """Clients on this machine: a thread or a process for each core, and a stack at a time on each."""
 
 import ctypes
+import functools
 import platform
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from queue import SimpleQueue
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from unalike.backends.forked import Fork, can_fork
 from unalike.core.assembly import Assembly
@@ -17,6 +18,7 @@ from unalike.core.model import Model
 from unalike.core.replies import Replies, Reply
 from unalike.engine import stacking, wire
 from unalike.engine.exchange import TRAIN, Call, Request
+from unalike.engine.store import Store
 from unalike.engine.worker import Worker
 
 # The seconds of training that must lie ahead for processes to repay their start.
@@ -34,6 +36,7 @@ class LocalBackend:
 
     def __init__(self, worker: Worker, assembly: Assembly, *, width: int, workers: int) -> None:
         self.worker = worker
+        self.store = worker.store = Store(worker.setup.clients, worker.setup.device)
         self._assembly, self._width, self._workers = assembly, width, workers
         self._pool: ThreadPoolExecutor | None = None
         self._forks: list[Fork] = []
@@ -47,12 +50,13 @@ class LocalBackend:
         """
         _keep_freed_memory()
         with ExitStack() as stack:
+            stack.callback(self.store.release)
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
             if self.worker.setup.device.type == "cuda":
                 exact = {"enabled": True, "deterministic": True, "allow_tf32": False}
                 stack.enter_context(torch.backends.cudnn.flags(**exact))
-            if self._workers > 1:
+            if self._workers > 1 and self._pool is None:
                 self._pool = ThreadPoolExecutor(self._workers, "unalike")
                 stack.callback(setattr, self, "_pool", None)
                 stack.callback(self._pool.shutdown, cancel_futures=True)
@@ -61,46 +65,41 @@ class LocalBackend:
             yield
 
     def exchange(self, request: Request) -> Replies:
-        setup, calls = self.worker.setup, request.calls
-        ids = [call.client for call in calls]
-        dealt = (len(setup.models), len(setup.optimizers), len(setup.schedules))
-        kinds = [(call.group, *[call.client % count for count in dealt]) for call in calls]
-        sizes = self.worker.federation.train.sizes[ids].tolist()
-        stacks = [[calls[k] for k in stack] for stack in stacking.stacks(kinds, sizes, self._width)]
-
-        def run(stack: list[Call]) -> Replies:
-            if request.task != TRAIN:
-                return Replies(self.answer(request, stack), self._assembly.channels)
-            if (summed := self._train_summed(request, stack)) is not None:
-                return summed.received([c.client for c in stack], request.round, self._assembly)
-            return wire.receive(self.answer(request, stack), self._assembly)
-
+        stacks, ids = self.stacks(request), [call.client for call in request.calls]
+        run = functools.partial(self.run, request)
         if self._pool is None or len(stacks) < 2:
             return wire.join(map(run, stacks), ids, self._assembly)
         began = time.perf_counter()
         replies = wire.join(self._pool.map(run, stacks), ids, self._assembly)
-        ahead = (time.perf_counter() - began) * (setup.rounds - request.round)
+        ahead = (time.perf_counter() - began) * (self.worker.setup.rounds - request.round)
         if request.task == TRAIN and ahead > _WORTH_FORKING and not self._forks:
             self._fork(min(self._workers, len(stacks)))
         return replies
 
+    def stacks(self, request: Request) -> list[list[Call]]:
+        setup, calls = self.worker.setup, request.calls
+        dealt = (len(setup.models), len(setup.optimizers), len(setup.schedules))
+        kinds = [(call.group, *[call.client % count for count in dealt]) for call in calls]
+        sizes = self.worker.federation.train.sizes[[call.client for call in calls]].tolist()
+        return [[calls[k] for k in stack] for stack in stacking.stacks(kinds, sizes, self._width)]
+
+    def run(self, request: Request, stack: Sequence[Call]) -> Replies:
+        """The replies of one stack, with the sums of those from training."""
+        if request.task != TRAIN:
+            return Replies(self.answer(request, stack), self._assembly.channels)
+        if (summed := self._train_summed(request, stack)) is not None:
+            return summed.received([c.client for c in stack], request.round, self._assembly)
+        return wire.receive(self.answer(request, stack), self._assembly)
+
     def answer(self, request: Request, calls: Sequence[Call]) -> list[Reply]:
         return self.worker.answer(request, calls)
-
-    def settle(self, accepted: Sequence[int], rejected: Sequence[int]) -> None:
-        self.worker.store.settle(accepted, rejected)
-
-    def end_round(self) -> None:
-        self.worker.store.forget_round()
 
     def client_model(self, request: Request) -> Model:
         return self.worker.model(request)
 
-    def snapshot(self) -> Any:
-        return self.worker.store.snapshot()
-
-    def restore(self, snapshot: Any) -> None:
-        self.worker.store.restore(snapshot)
+    def pooled_evidence(self, model: Model, *, validating: bool) -> Mapping[str, Tensor]:
+        own = self.worker.setup.model.having(model.weights)
+        return self.worker.pooled_evidence(own, validating=validating)
 
     def _train_summed(self, request: Request, calls: Sequence[Call]) -> wire.Summed | None:
         if not (self.by_reference and self.worker.only_sums):

@@ -15,7 +15,7 @@ import unalike
 from unalike.cli.flags import Data, Json, flags_of
 from unalike.core.errors import InputError
 from unalike.core.settings import REPEATABLE
-from unalike.study.settings import Advising, Comparing, Experiment, Measuring, Splitting
+from unalike.study.settings import Advising, Comparing, Experiment, Measuring, Placing, Splitting
 
 if TYPE_CHECKING:
     from unalike.cli.progress import Bar
@@ -26,10 +26,23 @@ Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="A new folder; by default one under runs/.")
 ]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+_OF_SITES = ("keys", "deadline", "wait", "max_reply")
+_OWN_READING = ("columns", "encoding", "sheet", "decimal", "date_order")
 
 
 class Export(StrEnum):
     csv = "csv"
+
+
+class Work(StrEnum):
+    run = "run"
+    measure = "measure"
+    advise = "advise"
+
+
+class Consent(StrEnum):
+    rows = "rows"
+    rare = "rare"
 
 
 @app.callback(invoke_without_command=True)
@@ -100,7 +113,7 @@ def measure(
 
     if out is not None:
         files.check_free(out)
-    if not data:
+    if not data and settings["backend"] != "flower":
         raise InputError("Name the data: a set such as digits, a file or a folder.")
     with redirect_stdout(sys.stderr):
         profile = measuring.measure(data, settings.pop("measure"), **settings)
@@ -126,7 +139,7 @@ def run(data: Data = None, out: Out = None, json: Json = False, **settings: Any)
 
 
 @app.command()
-@flags_of(Experiment, Comparing, repeatable=REPEATABLE)
+@flags_of(Experiment, Comparing, without=_OF_SITES, repeatable=REPEATABLE)
 def compare(data: Data = None, out: Out = None, json: Json = False, **settings: Any) -> None:
     """Run several methods on the same splits and seeds. Repeat --method, and --skew or --lr too."""
     from unalike.study.runs import ANYWHERE
@@ -156,7 +169,7 @@ def advise(data: Data = None, out: Out = None, json: Json = False, **settings: A
 @app.command()
 @flags_of(
     Experiment,
-    only=("rounds", "model", "method", "loss", "score", "workers", "device"),
+    only=("rounds", "model", "method", "loss", "score", "workers", "device", *Placing.model_fields),
     repeatable=("method",),
 )
 def resume(folder: Folder, json: Json = False, **settings: Any) -> None:
@@ -175,9 +188,7 @@ def resume(folder: Folder, json: Json = False, **settings: Any) -> None:
 
 
 @app.command()
-@flags_of(
-    Experiment, only=("model", "method", "columns", "encoding", "sheet", "decimal", "date_order")
-)
+@flags_of(Experiment, only=("model", "method", *_OWN_READING))
 def predict(
     folder: Folder,
     file: Annotated[str, typer.Argument(metavar="FILE", help="New rows, pictures or recordings.")],
@@ -200,6 +211,89 @@ def predict(
         output.document({"rows": export.as_records(frame)})
     else:
         output.say(f"Written to {out}" if out else export.as_csv(frame).rstrip("\n"))
+
+
+@app.command()
+def invite(
+    sites: Annotated[list[str], typer.Argument(metavar="SITE...", help="A name for each site.")],
+    keys: Annotated[Path, typer.Option(metavar="DIR", help="The folder of keys.")] = Path("keys"),
+    json: Json = False,
+) -> None:
+    """Make a coordinator's keys, and an invitation for each site."""
+    from unalike.backends.flower import keys as made
+    from unalike.cli import output
+
+    paths = made.invite(keys, sites)
+    if json:
+        output.document({"invitations": dict(zip(sites, map(str, paths), strict=True))})
+    else:
+        output.say("\n".join(map(str, paths)))
+        output.say("Each holds a secret key. Give it to its own site alone, and remove your copy.")
+
+
+@app.command()
+@flags_of(Experiment, Advising, without=("backend", "clients", "skew", "client_column", "width"))
+def serve(
+    experiment: Annotated[
+        Path | None, typer.Argument(metavar="EXPERIMENT.toml", help="Flags override the file.")
+    ] = None,
+    do: Annotated[Work, typer.Option(help="What to do with the sites.")] = Work.run,
+    out: Out = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Coordinate real sites, which take part with join. The results are those of --do."""
+    from unalike.study import runs
+
+    if experiment is not None and runs.experiment_file(experiment) is None:
+        raise InputError(f"serve takes a TOML file, not {experiment}: the sites bring the data.")
+    given, out = runs.with_file(experiment, settings | {"backend": "flower"}, out)
+    if do == Work.measure:
+        Experiment.of(given)
+        stated = {key: given.get(key) for key in (*Splitting.model_fields, *Placing.model_fields)}
+        measure(stated.pop("data"), out and Path(out), json, measure=None, **stated)
+    elif do == Work.advise:
+        if settings["method"] is None:
+            given.pop("method", None)
+        advise(given.pop("data", None), out, json, **given)
+    else:
+        run(given.pop("data", None), out, json, **given)
+
+
+@app.command()
+@flags_of(Experiment, only=(*_OWN_READING, "model", "method", "loss", "score", "device"))
+def join(
+    server: Annotated[str, typer.Argument(metavar="SERVER", help="HOST or HOST:PORT.")],
+    data: Annotated[list[str], typer.Argument(metavar="DATA...", help="This site's own data.")],
+    invitation: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="By default, one here or beside DATA."),
+    ] = None,
+    allow: Annotated[
+        list[Consent] | None,
+        typer.Option(help="Agree to send data from single rows, or statistics of under five rows."),
+    ] = None,
+    wait: Annotated[
+        str | None, typer.Option(metavar="X", help="Seconds to wait for an absent coordinator.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For state and models; runs/site-NAME.")
+    ] = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Take part as a site. Code runs only if it is installed here, or named here."""
+    from unalike.cli import output
+    from unalike.study.deployed import joining
+
+    with redirect_stdout(sys.stderr):
+        folders = joining.join(
+            server, data, invitation, allow or (), out, settings | {"wait": wait}
+        )
+    if json:
+        output.document({"models": list(map(str, folders))})
+    else:
+        output.say(f"Done. This site's model is in {folders[-1]}" if folders else "Done.")
 
 
 @app.command()

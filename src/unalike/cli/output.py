@@ -56,6 +56,8 @@ def summary(summary: Mapping[str, Any], folder: Path | None) -> None:
     if own := summary["personal"]:
         mean, worst = (score(own[key], name) for key in ("mean", "worst"))
         say(f"  by client     {name} {score(own[name], name)}, mean {mean}, worst {worst}")
+    if scored := summary.get("scored_clients"):
+        say(f"                of {scored:,} clients")
     if selected := summary.get("selected"):
         there = score((selected["personal"] or {}).get(name), name)
         say(f"  selected      round {selected['round']}, the best on validation: {name} {there}")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
@@ -58,6 +59,9 @@ def pack(tree: Any) -> bytes:
         return [kind, name]
 
     header = json.dumps(structure(tree), separators=(",", ":"))
+    if all(tensor.dtype in _IN_NUMPY for tensor in tensors.values()):  # the same bytes, sooner
+        arrays = {n: np.asarray(t.numpy(force=True), order="C") for n, t in tensors.items()}
+        return safetensors.numpy.save(arrays, metadata={"tree": header})
     plain = {n: t.detach().to("cpu", copy=True).contiguous() for n, t in tensors.items()}
     return safetensors.torch.save(plain, metadata={"tree": header})
 
@@ -104,6 +108,7 @@ def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_IN_NUMPY = {torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool}
 _NUMBERS = ((bool, torch.bool), (int, torch.int64), (float, torch.float64))
 
 

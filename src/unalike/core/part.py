@@ -227,10 +227,12 @@ class Driver(Part):
     Attributes:
         reads_replies: Whether it needs each reply's own update, not just their sum.
         pools_data: Whether it reads `server.pooled`, which no real federation could.
+        deployable: Whether it runs on real sites, which talk only to the server, a task at a time.
     """
 
     reads_replies: ClassVar[bool] = False
     pools_data: ClassVar[bool] = False
+    deployable: ClassVar[bool] = True
 
     def drive(self, server: Server) -> None:
         """Carry out one round."""

@@ -12,6 +12,7 @@ from unalike.core.message import Message
 from unalike.core.params import Layout, Params, weighted_sum
 
 NOT_FINITE = "its update was not finite"
+MALFORMED = "its reply was malformed"
 DROPPED_OUT = "it dropped out"
 NO_ROWS = "the method left it no rows"
 

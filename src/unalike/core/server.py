@@ -101,6 +101,16 @@ class Server(Protocol):
     ) -> Replies:
         """Have `clients` train. Their new state is held back until `accept` or `apply`."""
 
+    @property
+    def under_way(self) -> Collection[int]:
+        """The real sites that were dispatched, and whose replies have not been taken."""
+
+    def dispatch(self, clients: Sequence[int]) -> None:
+        """Have real sites train, and do not wait for them. Only where `setup.deployed`."""
+
+    def arrival(self) -> Reply:
+        """Wait for the next of their replies, or for a deadline to pass."""
+
     def gather(self, clients: Sequence[int]) -> Replies:
         """`train`, through the method's secure sum if it has one."""
 

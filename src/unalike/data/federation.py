@@ -120,6 +120,12 @@ class Federation:
         assert self.validation is not None
         return self._seen(self.sources[0], self.validation[client], client)
 
+    def held_out(self, *, validating: bool) -> Rows:
+        """All clients' test rows, or their validation rows."""
+        groups = self.validation if validating else self.test
+        assert groups is not None
+        return self._seen(self.sources[not validating], groups.rows, groups.owners)
+
     @property
     def pooled(self) -> Rows:
         """All training rows, in an order that does not depend on the split."""
@@ -182,6 +188,15 @@ class Federation:
             digest.update(self.public.y.cpu().numpy().tobytes())
         return digest.hexdigest()
 
+    def validating(self, fraction: float, seed: int) -> "Federation":
+        """The federation with this share of its training rows kept for validation."""
+        train, held = hold_out(self.train, self.dataset, fraction, seed, "validation rows")
+        return replace(self, train=train, validation=held if fraction else None)
+
+    def on(self, device: torch.device) -> "Federation":
+        public = self.public and Rows(self.public.source.to(device), self.public.index)
+        return replace(self, device=device, public=public)
+
     def reserving(
         self,
         *,
@@ -195,14 +210,12 @@ class Federation:
         `public` may instead be other data, or a function that reads some under the encoding.
         """
         train, data = self.train, self.dataset
-        given, held = None, None
+        given = None
         if isinstance(public, float) and public:
             train, given = hold_out(train, data, public, seed, "public rows")
             if not len(given.rows):
                 raise InputError(f"A public share of {public} leaves no public row. Raise it.")
-        if validation:
-            train, held = hold_out(train, data, validation, seed, "validation rows")
-        made = replace(self, train=train, validation=held, device=device)
+        made = replace(self, train=train, device=device).validating(validation, seed)
         if isinstance(public, Dataset):
             source = public.encoded_like(made.encoded, data.classes).to(device)
             rows: Rows | None = Rows(source, np.arange(len(source)))

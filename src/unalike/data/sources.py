@@ -58,6 +58,17 @@ def read(settings: Loading, thing: Any = None) -> Dataset:
     return data
 
 
+def are_tables(paths: Sequence[Path], settings: Loading) -> bool:
+    """Whether `read` would take these as tables, each of which is one file."""
+    from unalike.data.arrays import is_leaf
+
+    others = (".npz", *_PICKLES, *_ARCHIVES, *_FOREIGN)
+    return all(
+        path.is_file() and opening.suffix_of(path) not in others and not is_leaf(path, settings)
+        for path in paths
+    )
+
+
 def site_names(paths: Sequence[Path]) -> list[str]:
     """Each file's name without its suffix, with its folder where that alone tells them apart."""
     stems = [
@@ -81,7 +92,7 @@ def _finite(data: Dataset, where: str) -> Dataset:
     return data
 
 
-def _inner_names(paths: Sequence[Path]) -> list[str]:
+def inner_names(paths: Sequence[Path]) -> list[str]:
     """Each file's path below the folder that holds them all, with no suffix but such as .test."""
     whole = [path.parent.resolve() / path.name.removesuffix(".gz") for path in paths]
     root = os.path.commonpath([path.parent for path in whole])
@@ -113,7 +124,7 @@ def _from_paths(paths: list[Path], settings: Loading) -> Dataset:
     known = known or [f for f in files if opening.suffix_of(f) in (".txt", ".data", ".test")]
     if not known:
         raise InputError(f"{paths[0]} holds no table, image or recording.")
-    splits = [split_in(name)[0] for name in _inner_names(known)]
+    splits = [split_in(name)[0] for name in inner_names(known)]
     if {"train", "test"} <= set(splits):  # then the rest are such as a list of labels
         known = [file for file, split in zip(known, splits, strict=True) if split or file in paths]
     data = _from_files(known, settings)
@@ -128,7 +139,7 @@ def _from_files(paths: list[Path], settings: Loading) -> Dataset:
     from unalike.data.tables.reading import read_table
 
     suffixes = {opening.suffix_of(path) for path in paths}
-    sites = Sites.of(_inner_names(paths), site_names(paths))
+    sites = Sites.of(inner_names(paths), site_names(paths))
     if suffixes & set(_PICKLES):
         raise InputError("Pickles can run code, so they are never loaded. Save as .npz or CSV.")
     if suffixes & set(_ARCHIVES):

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -24,7 +24,7 @@ from unalike.core.training import OpenStep, Phase
 from unalike.engine import coding, wire
 from unalike.engine.aggregation import aggregate
 from unalike.engine.downloads import Downloads
-from unalike.engine.exchange import COUNT, TRAIN, Backend, Call, Request
+from unalike.engine.exchange import COUNT, TRAIN, Asynchronous, Backend, Call, Request
 from unalike.engine.job import Job
 from unalike.engine.state import Diverged, ServerState, Tally
 from unalike.engine.trainer import Trainer
@@ -166,19 +166,36 @@ class Coordinator:
     ) -> Replies:
         return self.exchange(TRAIN, clients, payload, model=True, wait=wait)
 
+    @property
+    def under_way(self) -> Collection[int]:
+        return cast(Asynchronous, self.backend).under_way
+
+    def dispatch(self, clients: Sequence[int]) -> None:
+        calls = self.calls(clients, None, model=True)
+        request = Request(task=TRAIN, round=self.round, calls=calls, with_model=True)
+        cast(Asynchronous, self.backend).dispatch(request)
+        self.tally.visits.update(clients)
+
+    def arrival(self) -> Reply:
+        call, reply = cast(Asynchronous, self.backend).arrival()
+        if (downloads := self._downloads()) is not None:
+            downloads.note([call], [reply])
+        self._charge([call], [reply], wait=False)
+        return reply
+
     def gather(self, clients: Sequence[int]) -> Replies:
         secure = self.assembly.secure_sum
         return self.train(clients) if secure is None else secure.gather(self.view(secure), clients)
 
     def accept(self, replies: Replies) -> None:
-        self.backend.settle(replies.clients, [reply.client for reply in replies.failed])
+        self.backend.store.settle(replies.clients, [reply.client for reply in replies.failed])
         self.kept.attended[replies.clients] += 1
         if replies.carry(LOSS.name):
             losses = replies.sum(LOSS.name)
             self.log_loss(float(losses.mean["loss"]), losses.weight)
         self.tally.dropped += [{"client": r.client, "reason": r.failure} for r in replies.failed]
         spoiled = [reply.client for reply in replies.failed if reply.failure == NOT_FINITE]
-        if spoiled:
+        if spoiled and not self.setup.deployed:  # there, the backend names the site
             listed = ", ".join(map(str, spoiled[:10])) + (", …" if len(spoiled) > 10 else "")
             log.warning(
                 "Round %d: dropped the update of client %s: not finite.", self.round, listed

@@ -1,19 +1,15 @@
 """Scores on the clients' test rows: of the shared model, and of the model that each ends with."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from unalike.core.model import Model
-from unalike.core.setup import Task
+from unalike.core.seeds import generator
 from unalike.engine.coordinator import Coordinator
-from unalike.engine.exchange import PERSONAL, SCORE, SHARED, Request
-
-Evidence = Mapping[str, Tensor]
+from unalike.engine.exchange import DELIVER, PERSONAL, SCORE, SHARED, Request
+from unalike.engine.scoring import Evidence, scoring
 
 
 def shared_model(server: Coordinator) -> Model | None:
@@ -33,24 +29,41 @@ def client_model(server: Coordinator, client: int) -> Model:
     return server.backend.client_model(_request(server, [client], None, personal=True))
 
 
-def evaluate(
-    server: Coordinator, *, validating: bool = False
-) -> tuple[dict[str, Any], list[Evidence]]:
-    """The `global` and `personal` scores, and what each client said of its own model."""
+def deliver(server: Coordinator) -> None:
+    """Send real sites what they need to make the model that each ends with."""
     model = shared_model(server)
     personal = model is None or server.assembly.personalises
     request = _request(server, range(server.setup.clients), model, personal=personal)
-    request = replace(request, validating=validating)
-    messages = [reply.message for reply in server.backend.exchange(request)]
-    task = server.setup.task
-    shared = None if model is None else _pooled(task, [m[SHARED] for m in messages])
-    own = [message[PERSONAL if personal else SHARED] for message in messages]
-    pooled = _pooled(task, own) if personal else shared
-    scored = [task.main(evidence) for evidence in own if rows_in(evidence)]
+    server.backend.exchange(replace(request, task=DELIVER))
+
+
+def sample_of(clients: int, most: int, seed: int) -> Sequence[int]:
+    """The clients that are asked for scores: all, or the same random ones every time."""
+    if clients <= most:
+        return range(clients)
+    return sorted(generator(seed, "scored").choice(clients, most, False).tolist())
+
+
+def evaluate(
+    server: Coordinator, clients: Sequence[int], *, validating: bool = False
+) -> tuple[dict[str, Any], dict[int, Evidence]]:
+    """The `global` and `personal` scores, and what each client said of its own model."""
+    model, setup, judge = shared_model(server), server.setup, scoring(server.setup)
+    personal = model is None or server.assembly.personalises
+    request = _request(server, clients, model, personal=personal)
+    replies = server.backend.exchange(replace(request, validating=validating))
+    shared = None if model is None else judge.pooled([r.message[SHARED] for r in replies])
+    own = {reply.client: reply.message[PERSONAL if personal else SHARED] for reply in replies}
+    pooled = judge.pooled(list(own.values())) if personal else shared
     if pooled is not None:
-        worst = min if task.higher_is_better else max
+        scored = [judge.main(evidence) for evidence in own.values() if judge.rows(evidence)]
+        worst = min if setup.task.higher_is_better else max
         pooled = pooled | {"mean": math.fsum(scored) / len(scored), "worst": worst(scored)}
-    return {"global": shared, "personal": pooled}, own
+    if model is not None and len(clients) < setup.clients:
+        whole = server.backend.pooled_evidence(model, validating=validating)
+        shared = shared if whole is None else judge.pooled([whole])
+    some = {"scored_clients": len(own)} if len(own) < setup.clients else {}
+    return {"global": shared, "personal": pooled, **some}, own
 
 
 def _request(
@@ -60,12 +73,3 @@ def _request(
     if model is not None:
         calls = [call._replace(message=call.message | {SHARED: model.weights}) for call in calls]
     return Request(task=SCORE, round=server.round, calls=calls, with_model=personal, observing=True)
-
-
-def _pooled(task: Task, evidence: Sequence[Evidence]) -> dict[str, float] | None:
-    joined = {name: torch.cat([each[name] for each in evidence]) for name in evidence[0]}
-    return task.scores(joined) if rows_in(joined) else None
-
-
-def rows_in(evidence: Evidence) -> int:
-    return len(next(iter(evidence.values())))

@@ -1,15 +1,19 @@
 """An exchange: ask some clients to do a named task, and take their replies."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
 
 from unalike.core.message import Message
 from unalike.core.model import Model
-from unalike.core.replies import Replies
+from unalike.core.replies import Replies, Reply
+from unalike.engine.store import Store
 
 # The engine's own tasks. A part's is named "its scope.its method".
-TRAIN, SCORE, COUNT = "train", "score", "count"
+TRAIN, SCORE, COUNT, DELIVER = "train", "score", "count", "deliver"
 SHARED, PERSONAL = "global", "personal"
 
 
@@ -41,21 +45,35 @@ class Request:
 
 
 class Backend(Protocol):
-    """Where the clients run."""
+    """Where the clients run.
+
+    Attributes:
+        store: Their state. What training changes is held there until the server settles it.
+    """
+
+    store: Store
+
+    def running(self) -> AbstractContextManager[None]:
+        """Exchanges take place within this block, which may be entered again."""
 
     def exchange(self, request: Request) -> Replies:
-        """The replies, in the order of the calls. State from training is held until `settle`."""
-
-    def settle(self, accepted: Sequence[int], rejected: Sequence[int]) -> None:
-        """Keep the held state of some clients, and drop that of others."""
-
-    def end_round(self) -> None:
-        """Let clients forget what they held for the round only."""
+        """The replies, in the order of the calls."""
 
     def client_model(self, request: Request) -> Model:
         """The model that the one client of a scoring request predicts with."""
 
-    def snapshot(self) -> Any:
-        """All clients' state, as a tree."""
+    def pooled_evidence(self, model: Model, *, validating: bool) -> Mapping[str, Tensor] | None:
+        """The model's evidence on all clients' rows, if it can be had without asking each."""
 
-    def restore(self, snapshot: Any) -> None: ...
+
+class Asynchronous(Backend, Protocol):
+    """A backend whose clients work in real time, while the server goes on."""
+
+    @property
+    def under_way(self) -> Collection[int]:
+        """The clients whose replies are awaited."""
+
+    def dispatch(self, request: Request) -> None: ...
+
+    def arrival(self) -> tuple[Call, Reply]:
+        """The next reply to what was dispatched, or failure to give one, with its call."""

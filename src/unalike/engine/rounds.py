@@ -8,25 +8,32 @@ import torch
 
 from unalike.engine import evaluation
 from unalike.engine.coordinator import Coordinator
+from unalike.engine.scoring import Evidence, scoring
 from unalike.engine.state import Diverged, ServerState, Tally
 
 
 class Rounds:
     """Plays a method's rounds one by one, and can stop and go on between any two.
 
+    Args:
+        sample: The most clients whose own models are scored.
+
     Attributes:
-        evidence: What each client said of its test rows at the last evaluation.
+        evidence: What each client that was asked said of its test rows at the last evaluation.
     """
 
-    def __init__(self, server: Coordinator, *, validates: bool) -> None:
+    def __init__(self, server: Coordinator, *, validates: bool, sample: int) -> None:
         self.server, self._validates = server, validates
-        self.evidence: list[evaluation.Evidence] = []
+        self._asked = evaluation.sample_of(server.setup.clients, sample, server.setup.seed)
+        self.evidence: dict[int, Evidence] = {}
 
     @property
     def client_scores(self) -> list[float]:
-        """Each client's main personal score at the last evaluation."""
-        main = self.server.setup.task.main
-        return [main(each) if evaluation.rows_in(each) else math.nan for each in self.evidence]
+        """Each client's main personal score at the last evaluation; NaN where it has none."""
+        setup, scores = self.server.setup, [math.nan] * self.server.setup.clients
+        for client, evidence in self.evidence.items():
+            scores[client] = scoring(setup).main(evidence)
+        return scores
 
     @torch.no_grad()
     def play(self, *, evaluate: bool) -> dict[str, Any]:
@@ -50,7 +57,7 @@ class Rounds:
             server.kept.models = before
             raise
         finally:
-            server.backend.end_round()
+            server.backend.store.forget_round()
         federated = not assembly.driver.pools_data
         record: dict[str, Any] = {
             "round": server.round,
@@ -67,15 +74,16 @@ class Rounds:
     @torch.no_grad()
     def evaluate(self) -> dict[str, Any]:
         """The `global` and `personal` scores as things stand, and the same under `validation`."""
-        scores, self.evidence = evaluation.evaluate(self.server)
+        scores, self.evidence = evaluation.evaluate(self.server, self._asked)
         if self._validates:
-            scores["validation"] = evaluation.evaluate(self.server, validating=True)[0]
+            scores["validation"] = evaluation.evaluate(self.server, self._asked, validating=True)[0]
         return scores
 
     def snapshot(self) -> dict[str, Any]:
         """Everything needed to go on, as a tree of tensors and plain values."""
-        return {"server": self.server.kept.snapshot(), "clients": self.server.backend.snapshot()}
+        server = self.server
+        return {"server": server.kept.snapshot(), "clients": server.backend.store.snapshot()}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.server.kept = ServerState.restored(snapshot["server"], self.server.setup)
-        self.server.backend.restore(snapshot["clients"])
+        self.server.backend.store.restore(snapshot["clients"])

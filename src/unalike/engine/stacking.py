@@ -17,14 +17,12 @@ _LARGE = 128 * 2**20
 _NARROW = 8
 
 
-def default_width(setup: Setup, largest_client: int, cores: int) -> int:
-    """The clients in a stack: what fits the budget, and gives every core as many stacks."""
+def default_width(setup: Setup, largest_client: int, device: str, lanes: int) -> int:
+    """The clients in a stack: what fits the budget, and gives every lane as many stacks."""
     batch = min(setup.batch_size, largest_client)
     shapes = [model.architecture for model in setup.models.values()]
     each = max(4 * (a.initial.layout.size + 3 * batch * a.width) for a in shapes)
-    device = setup.device.type
     fits = min(max(_BUDGET[device] // each, 1 if each > _LARGE else 4), _WIDEST[device])
-    lanes = cores if device == "cpu" else 1
     return math.ceil(setup.cohort / (lanes * math.ceil(setup.cohort / (lanes * fits))))
 
 

@@ -86,11 +86,16 @@ def traffic(message: Message) -> int:
 
 def receive(replies: Sequence[Reply], assembly: Assembly) -> Replies:
     """Decode replies from training, reject those not finite, and sum what may be summed."""
-    good = [reply for reply in replies if reply.failure is None]
-    for reply in good:
+    for reply in replies:
         coding.decode_upload(reply.message, assembly)
-    summed = [name for name, channel in assembly.channels.items() if channel.summed]
-    early = () if assembly.keeps_updates else summed
+    return summed(replies, assembly)
+
+
+def summed(replies: Sequence[Reply], assembly: Assembly) -> Replies:
+    """`receive`, of replies that are decoded."""
+    good = [reply for reply in replies if reply.failure is None]
+    summable = [name for name, channel in assembly.channels.items() if channel.summed]
+    early = () if assembly.keeps_updates else summable
     sums = _sums(good, assembly, early)
     # One look at the sums stands for a look at every summand.
     vouched = early if all(made.total.is_finite() for made in sums.values()) else ()

@@ -25,16 +25,16 @@ from unalike.data.federation import Federation
 from unalike.engine import coding, downloads, wire
 from unalike.engine.exchange import COUNT, PERSONAL, SCORE, SHARED, TRAIN, Call, Request
 from unalike.engine.job import Job
-from unalike.engine.store import Store
+from unalike.engine.store import Loan, Store
 from unalike.engine.trainer import Trainer
 
 
 class Worker:
-    """Holds clients' rows and state, and answers for them. Threads may share one."""
+    """Holds clients' rows, and answers for them. Threads may share one."""
 
     def __init__(self, federation: Federation, assembly: Assembly, setup: Setup) -> None:
         self.federation, self.assembly, self.setup = federation, assembly, setup
-        self.store = Store()
+        self.store: Store | Loan = Loan({}, {})
         self.trainer = Trainer(setup)
         kinds = {value.dtype for value in setup.model.weights.values()}
         plain = len(setup.model.weights) == len(setup.model.params) and len(setup.models) == 1
@@ -92,6 +92,11 @@ class Worker:
         self._personalise([client])
         return client.model
 
+    @torch.no_grad()
+    def pooled_evidence(self, model: Model, *, validating: bool) -> dict[str, torch.Tensor]:
+        """The evidence of one model on all clients' test rows, without asking each."""
+        return self._evidence(model, self.federation.held_out(validating=validating))
+
     def _decoded(self, calls: Sequence[Call]) -> list[Call]:
         known: dict[int, Params] = {}
         decoded = []
@@ -114,7 +119,7 @@ class Worker:
             group=call.group,
             trainer=self.trainer,
             private_names=self.assembly.private_names,
-            stored=self.store.state(call.client),
+            stored=self.store.state(call.client, observing=request.observing),
             memories={} if request.observing else self.store.memories(call.client),
         )
         if request.with_model:

@@ -51,11 +51,7 @@ def compare(
             distance(evidence.sizes / evidence.sizes.sum(), even),
             evidence.sizes * len(even) / evidence.sizes.sum(),
         )
-    tables = evidence.table[:, None]
-    if on == "feature":
-        tables = summaries.histograms(
-            evidence.rows, evidence.schema, evidence.owners, evidence.moments
-        )
+    tables = evidence.histograms if on == "feature" else evidence.table[:, None]
 
     def each(tables: np.ndarray) -> np.ndarray:
         return np.asarray(distance(_shares(tables), _shares(tables.sum(0))).mean(1))
@@ -125,8 +121,8 @@ def emd(on: On = "label", pairs: bool = False) -> Measure:
 
     def take(evidence: Evidence) -> Result:
         gaps: np.ndarray | float = float(np.diff(summaries.EDGES)[0])
-        if on == "label" and evidence.values is not None:
-            gaps = np.diff(np.bincount(evidence.labels, evidence.values) / evidence.table.sum(0))
+        if on == "label" and evidence.class_values is not None:
+            gaps = np.diff(evidence.class_values)
         elif on != "feature":
             return compare(evidence, variation, on, pairs)
         return compare(

@@ -46,21 +46,42 @@ class Unavailable(InputError):
 class Evidence:
     """A federation's member rows, in the order of the data, as their clients see them.
 
+    Args:
+        among: The clients to measure, in order, if not all.
+
     Attributes:
         attended: How often each client trained, and in how many rounds, if a run is measured.
     """
 
+    # Whether there are rows to look at, and not only summaries of them.
+    has_rows = True
+
     def __init__(
-        self, federation: Federation, models: Models | None, attended: tuple[np.ndarray, int] | None
+        self,
+        federation: Federation,
+        models: Models | None,
+        attended: tuple[np.ndarray, int] | None,
+        among: Sequence[int] | None = None,
     ) -> None:
         self.federation, self.attended, self._models = federation, attended, models
-        self.clients, self.sizes = len(federation), federation.members.sizes
-        self._order = np.argsort(federation.members.rows, kind="stable")
-        self.numbers = federation.members.rows[self._order]
-        self.owners = federation.members.owners[self._order]
+        members, self.notes = federation.members, list(federation.notes)
+        self._among = np.arange(len(federation)) if among is None else np.asarray(among)
+        self.clients, self.sizes = len(self._among), members.sizes[self._among]
+        places = np.flatnonzero(np.isin(members.owners, self._among))
+        order = np.argsort(members.rows[places], kind="stable")
+        self._order = places[order]
+        self.numbers = members.rows[self._order]
+        self.owners = np.repeat(np.arange(self.clients), self.sizes)[order]
+        if self.clients < len(federation):
+            self.notes.append(f"These are {self.clients:,} of the {len(federation):,} clients.")
         self.context = dict(federation.context)
         if "time" not in self.context and (clock := federation.dataset.clock) is not None:
             self.context["time"] = clock
+
+    @cached_property
+    def ids(self) -> list[str]:
+        names = self.federation.names
+        return [names[client] if names else str(client) for client in self._among.tolist()]
 
     @property
     def models(self) -> Models:
@@ -109,6 +130,17 @@ class Evidence:
         return (
             self.targets.reshape(len(self.owners), -1).double().mean(1).numpy() if ordered else None
         )
+
+    @property
+    def class_values(self) -> np.ndarray | None:
+        """The mean of those numbers in each class."""
+        if self.values is None:
+            return None
+        return np.asarray(np.bincount(self.labels, self.values) / self.table.sum(0))
+
+    @cached_property
+    def histograms(self) -> np.ndarray:
+        return summaries.histograms(self.rows, self.schema, self.owners, self.moments)
 
     @cached_property
     def table(self) -> np.ndarray:

@@ -45,7 +45,9 @@ def feature_axis(evidence: Evidence) -> dict[str, Any]:
     ):
         shares[name] = max(share, shares.get(name, 0))
     most = sorted(shares, key=lambda name: -shares[name])[:_FEATURES_NAMED]
-    found = dependence(evidence.owners, evidence.cells, evidence.labels).to_dict()
+    found: dict[str, Any] = dict.fromkeys(("level", "p_value", "bits", "clients"))
+    if evidence.has_rows:
+        found = dependence(evidence.owners, evidence.cells, evidence.labels).to_dict()
     return found | {"differ_most": [{"feature": name, "share": shares[name]} for name in most]}
 
 
@@ -56,7 +58,23 @@ def levels(evidence: Evidence) -> dict[str, dict[str, Any]]:
         "quantity": quantity_axis(evidence.sizes),
         "feature": feature_axis(evidence),
     }
-    bits = {axis: found[axis]["bits"] for axis in found}
+    bits = {axis: found[axis]["bits"] for axis in found if found[axis]["bits"] is not None}
+    if evidence.has_rows:
+        _add_further(evidence, found, bits)
+    total = math.fsum(bits.values())
+    found["combined"] = {
+        "level": min(total / math.log2(evidence.clients), 1.0) if evidence.clients > 1 else 0.0,
+        "bits": total,
+        "parts": bits,
+        "shares": {axis: part / total if total else 0.0 for axis, part in bits.items()},
+    }
+    return found
+
+
+def _add_further(
+    evidence: Evidence, found: dict[str, dict[str, Any]], bits: dict[str, float]
+) -> None:
+    """Add the axes that only some data has, and the bits that each adds to those before it."""
     further = {}
     if evidence.schema.views:
         further["modality"] = joint(*axes.modalities_held(evidence).T.astype(int))
@@ -77,14 +95,6 @@ def levels(evidence: Evidence) -> dict[str, dict[str, Any]]:
     if evidence.attended is not None and evidence.attended[0].any():
         found["participation"] = _as_axis(axes.participation().take(evidence))
         bits["participation"] = found["participation"]["bits"]
-    total = math.fsum(bits.values())
-    found["combined"] = {
-        "level": min(total / math.log2(evidence.clients), 1.0) if evidence.clients > 1 else 0.0,
-        "bits": total,
-        "parts": bits,
-        "shares": {axis: part / total if total else 0.0 for axis, part in bits.items()},
-    }
-    return found
 
 
 def _as_axis(found: Result) -> dict[str, Any]:

@@ -38,7 +38,8 @@ class Profile:
         return cls(evidence, found)
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{axis} {found['level']:.3f}" for axis, found in self.axes.items())
+        known = {axis: found["level"] for axis, found in self.axes.items()}
+        shown = ", ".join(f"{axis} {v:.3f}" for axis, v in known.items() if v is not None)
         return f"Profile({len(self.ids):,} clients; {shown})"
 
     def _repr_html_(self) -> str:
@@ -60,7 +61,7 @@ class Profile:
 
     @property
     def ids(self) -> list[str]:
-        return self._evidence.federation.ids
+        return self._evidence.ids
 
     @property
     def table(self) -> np.ndarray:
@@ -89,13 +90,13 @@ class Profile:
         return {
             "format": 1,
             "clients": len(self.ids),
-            "rows": int(self.table.sum()),
+            "rows": int(self._evidence.sizes.sum()),
             "classes": self.table.shape[1],
             "ids": self.ids,
-            "sizes": self.table.sum(1).tolist(),
+            "sizes": self._evidence.sizes.tolist(),
             **self.axes,
             "measures": self.measures,
             "class_names": self._evidence.class_names,
             "counts": self.table.tolist(),
-            "notes": list(self._evidence.federation.notes),
+            "notes": self._evidence.notes,
         }

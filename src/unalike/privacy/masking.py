@@ -1,6 +1,7 @@
 """The two sides of one masked sum (Bonawitz et al., 2017), apart from how messages travel."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +16,19 @@ class Refused(Exception):
 
 
 class Member:
-    """One client. Call its methods once each, in the order written."""
+    """One client. Call its methods once each, in the order written.
 
-    def __init__(self, id: int, round: int) -> None:
-        self._id, self._round = id, round
-        self._masking, self._transport, self._own = (keys.new_secret() for _ in range(3))
-        self._held: dict[int, bytes] = {}
-        self._revealed = False
+    Args:
+        memory: Where it keeps what it knows, as plain values. An empty one makes a new member.
+    """
+
+    def __init__(self, id: int, round: int, memory: dict[str, Any] | None = None) -> None:
+        self.__dict__ = {} if memory is None else memory
+        if not vars(self):
+            self._id, self._round = id, round
+            self._masking, self._transport, self._own = (keys.new_secret() for _ in range(3))
+            self._held: dict[int, bytes] = {}
+            self._revealed = False
 
     def advertise(self) -> list[bytes]:
         return [keys.public_key(self._masking), keys.public_key(self._transport)]

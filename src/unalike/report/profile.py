@@ -18,7 +18,7 @@ def render_profile(profile: Mapping[str, Any]) -> str:
 
 def section(profile: Mapping[str, Any]) -> dict[str, Any]:
     """What any page shows of a profile."""
-    own = np.array([profile[axis]["clients"] for axis in ("label", "feature")])
+    own = np.array([each for axis in ("label", "feature") if (each := profile[axis]["clients"])])
     outlying = [
         k for k in np.argsort(-own.sum(0), kind="stable")[:OUTLIERS] if own[:, k].sum() > 0.02
     ]

@@ -23,7 +23,10 @@ _SUBJECTS = {
 def axis_rows(profile: Mapping[str, Any]) -> Iterator[tuple[str, str, str, str]]:
     """Each axis with its level, its p-value and a sentence."""
     for axis, subject in _SUBJECTS.items():
-        if (found := profile.get(axis)) is not None:
+        if (found := profile.get(axis)) is not None and found["level"] is None:
+            most = ", ".join(entry["feature"] for entry in found["differ_most"][:3])
+            yield axis, "", "", f"Its level needs pooled rows. These differ most: {most}."
+        elif found is not None:
             grade = next(
                 (word for bound, word in _GRADES if found["level"] <= bound), "very strongly"
             )

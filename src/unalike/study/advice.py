@@ -4,7 +4,6 @@ import html
 import math
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +15,7 @@ from unalike.report import words
 from unalike.study import (
     federations,
     files,
+    gains,
     grid,
     parallel,
     run_folder,
@@ -23,8 +23,9 @@ from unalike.study import (
     simulation,
 )
 from unalike.study.comparison_runs import Watcher
-from unalike.study.gains import gain
-from unalike.study.measuring import measure
+from unalike.study.jobs import Job, Tell
+from unalike.study.measuring import profile_of
+from unalike.study.placing import placed
 from unalike.study.results import Run
 from unalike.study.settings import FORMAT, Advising
 from unalike.study.shortlist import shortlist
@@ -89,25 +90,35 @@ def advise(
     folder = files.unused_folder("advice") if out is runs.ANYWHERE else out and Path(out)
     if folder:
         files.check_free(folder)
-    values = grid.loaded(given)
+    with placed(given) as values:
+        return _advise(grid.loaded(values), wishes, folder or None, progress)
+
+
+def _advise(
+    stated: Mapping[str, Any], wishes: Advising, folder: Path | None, progress: Watcher | None
+) -> Advice:
+    values = parallel.unplaced(stated)
     alone = simulation.build(*simulation.separate(values | {"method": "local"}))
     federation, setup = alone.federation, alone.server.setup
     if len(federation) < 2 or not len(federation.test.rows):
         raise InputError("advise needs at least two clients, and rows to test on.")
-    profile = measure(federation).to_dict()
+    profile = profile_of(alone.sites or federation, alone.settings.eval_clients)
     held = alone.settings.validation_fraction or simulation.VALIDATION
     values |= {"rounds": setup.rounds, "batch_size": setup.batch_size, "validation_fraction": held}
     levels = {axis: profile[axis]["level"] for axis in ("label", "feature", "quantity")}
+    if levels["feature"] is None:  # at real sites, the feature that differs most stands in
+        levels["feature"] = profile["feature"]["differ_most"][0]["share"]
+    values["eval_clients"] = setup.clients
     reasons, notes = shortlist(values, alone, levels, wishes)
     splits = wishes.splits or int(
         np.clip(math.ceil(_ROWS_WANTED / federation.members.sizes.min()), *_SPLITS)
     )
-    pilots = _pilot(["local", *reasons], values, alone, splits, progress)
+    pilots = _pilot(["local", *reasons], values, alone, splits, parallel.Pool(stated), progress)
     document = _judge(pilots, reasons, alone, wishes, notes)
     document = files.plain(document | {"splits": splits, "notes": notes})
     if folder:
         _write(folder, document, profile, alone, wishes)
-    return Advice(document, folder or None)
+    return Advice(document, folder)
 
 
 def _pilot(
@@ -115,10 +126,11 @@ def _pilot(
     values: Mapping[str, Any],
     alone: simulation.Simulation,
     splits: int,
+    pool: parallel.Pool,
     progress: Watcher | None,
 ) -> dict[str, list[dict[str, Any]]]:
     """Each method's runs. Every split keeps each site's rows, and holds other ones out."""
-    count, whole = parallel.lanes(alone.settings.workers), alone.federation
+    whole = alone.federation
     kept = {
         k: v
         for k, v in values.items()
@@ -126,32 +138,34 @@ def _pilot(
     }
     share = alone.settings.test_fraction or len(whole.test.rows) / len(whole.members.rows)
     seeds = range(alone.settings.seed, alone.settings.seed + splits)
-    settings, objects = simulation.separate(values)
-    original = federations.federation_for(settings, objects["data"])
-    resplit = [original.holding_out(share, seed) for seed in seeds]
-    jobs = [(m, fed, seed) for m in methods for fed, seed in zip(resplit, seeds, strict=True)]
-    common = {**kept, "track": None} | ({"workers": 1} if count > 1 else {})
+    resplit: list[dict[str, Any]] = [{"test_fraction": share, "split_seed": s} for s in seeds]
+    if alone.sites is None:
+        settings, objects = simulation.separate(values)
+        original = federations.federation_for(settings, objects["data"])
+        resplit = [{"data": original.holding_out(share, seed)} for seed in seeds]
     works = [
-        partial(_trial, common | {"method": m, "data": fed, "seed": seed}) for m, fed, seed in jobs
+        Job(_trial, {**kept, **split, "track": None, "method": method, "seed": seed})
+        for method in methods
+        for split, seed in zip(resplit, seeds, strict=True)
     ]
     finished = iter(range(1, len(works) + 1))
 
     def hear(position: int, news: Any) -> None:
         if progress is not None:
-            progress(next(finished), len(works), jobs[position][0])
+            progress(next(finished), len(works), works[position].values["method"])
 
-    found = parallel.each(works, count, hear)
+    found = pool.each(works, hear)
     return {method: found[k * splits : (k + 1) * splits] for k, method in enumerate(methods)}
 
 
-def _trial(values: Mapping[str, Any], tell: parallel.Tell) -> dict[str, Any]:
+def _trial(values: Mapping[str, Any], path: None, tell: Tell) -> dict[str, Any]:
     """One run, judged at its best round on validation rows, so that none is judged overtrained."""
     built = simulation.build(*simulation.separate(values), lanes=1)
-    evidence: list[Any] = []
+    evidence: dict[int, Any] = {}
 
     def keep(record: dict[str, Any], run: Run) -> None:
         if "validation" in record and run._best()[0] is record:
-            evidence[:] = built.rounds.evidence
+            evidence.update(gains.evidence_of(built))
 
     run = Run(built, None)
     run._play(None, [keep])
@@ -212,9 +226,10 @@ def _judge(
         (own["evidence"], run["evidence"]) for own, run in zip(pilots["local"], chosen, strict=True)
     ]
     sites = [
-        {"client": name, "rows": int(federation.members.sizes[k])}
-        | gain(task, federation, k, [(a[k], b[k]) for a, b in pairs])
-        for k, name in enumerate(federation.ids)
+        {"client": name, "rows": int(rows), **found}
+        for name, rows, found in zip(
+            federation.ids, federation.members.sizes, gains.of_sites(alone, pairs), strict=True
+        )
     ]
     return {
         "format": FORMAT,

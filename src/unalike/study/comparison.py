@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from unalike.core.errors import require
 from unalike.report import tables
-from unalike.study import federations, files, grid, run_folder, runs, simulation
+from unalike.study import federations, files, grid, parallel, run_folder, runs, simulation
 from unalike.study.comparison_plan import PLAN, write_plan
 from unalike.study.comparison_runs import Watcher, play
 from unalike.study.grid import Cell
-from unalike.study.measuring import measure
+from unalike.study.measuring import profile_of
 from unalike.study.results import Run
 from unalike.study.settings import Comparing
 
@@ -86,7 +86,9 @@ def compare(
     if folder and not (folder / PLAN).exists():
         files.check_free(folder)
     values = grid.loaded(given)
-    cells = grid.cells(values, options.seeds, references=not options.no_references)
+    cells = grid.cells(
+        parallel.unplaced(values), options.seeds, references=not options.no_references
+    )
     with ExitStack() as stack:
         place = folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_plan(place, values, options)
@@ -117,7 +119,9 @@ def resume(folder: str | os.PathLike[str], **settings: Any) -> Run | Comparison:
 
 def _write_results(folder: Path, document: Mapping[str, Any], first: Cell) -> None:
     settings, objects = simulation.separate(first.values)
-    profile = measure(federations.federation_for(settings, objects["data"])).to_dict()
+    profile = profile_of(
+        federations.federation_for(settings, objects["data"]), settings.eval_clients
+    )
     files.write(folder / run_folder.PROFILE, files.as_json(profile))
     files.write(folder / RESULTS, files.as_json(document))
     for style, suffix in tables.STYLES.items():

@@ -16,6 +16,7 @@ from unalike.study import (
     statistics,
 )
 from unalike.study.grid import Cell
+from unalike.study.jobs import Job, Tell
 from unalike.study.run_folder import RunFolder
 from unalike.study.settings import FORMAT, Comparing
 from unalike.study.tuning import tune
@@ -31,10 +32,9 @@ def play(
     options: Comparing,
     progress: Watcher | None,
 ) -> dict[str, Any]:
-    first = simulation.separate({k: values.get(k) for k in ("seed", "workers")})[0]
-    seeds, count = range(first.seed, first.seed + options.seeds), parallel.lanes(first.workers)
+    first = simulation.separate({"seed": values.get("seed")})[0].seed
+    seeds, pool = range(first, first + options.seeds), parallel.Pool(values)
     jobs = [(cell, seed) for cell in cells for seed in seeds]
-    alone = {"workers": 1} if count > 1 else {}
 
     def tuned_on(cell: Cell, seed: int) -> Path:
         return folder / "runs" / cell.folder / f"tuned-{seeds[0] if cell.leak_free else seed}.json"
@@ -53,23 +53,21 @@ def play(
         if progress is not None:
             progress(sum(done.values()), planned, news[1])
 
-    works: list[parallel.Work] = [
-        partial(_search, {**c.values, **alone, "seed": s}, options.tune or 0, path)
-        for path, (c, s) in searches.items()
-    ]
-    parallel.each(works, count, partial(hear, True))
+    search = partial(_search, options.tune or 0)
+    works = [Job(search, {**c.values, "seed": s}, path) for path, (c, s) in searches.items()]
+    pool.each(works, partial(hear, True))
     tuned: list[dict[str, Any]] = [
         json.loads(tuned_on(*job).read_bytes()) if options.tune else {} for job in jobs
     ]
     works = [
-        partial(
+        Job(
             _run,
-            {**cell.values, **alone, **best, "seed": seed},
+            {**cell.values, **best, "seed": seed},
             folder / "runs" / cell.folder / f"seed-{seed}",
         )
         for (cell, seed), best in zip(jobs, tuned, strict=True)
     ]
-    outcomes = [json.loads(text) for text in parallel.each(works, count, partial(hear, False))]
+    outcomes = [json.loads(text) for text in pool.each(works, partial(hear, False))]
     document: dict[str, Any] = {"format": FORMAT, "score": outcomes[0]["summary"]["score"]}
     document |= {
         "higher_is_better": cells[0].higher_is_better,
@@ -96,7 +94,7 @@ def play(
     return dict(json.loads(files.as_json(document)))
 
 
-def _search(values: Mapping[str, Any], trials: int, path: Path, tell: parallel.Tell) -> None:
+def _search(trials: int, values: Mapping[str, Any], path: Path, tell: Tell) -> None:
     done = iter(range(1, trials + 1))
     best = tune(
         values, trials, lambda: tell([next(done) * values["rounds"], f"tuning {values['method']}"])
@@ -105,7 +103,7 @@ def _search(values: Mapping[str, Any], trials: int, path: Path, tell: parallel.T
     files.write(path, files.as_json(best))
 
 
-def _run(values: Mapping[str, Any], path: Path, tell: parallel.Tell) -> str:
+def _run(values: Mapping[str, Any], path: Path, tell: Tell) -> str:
     """Run one method with one seed, or what is left of that."""
     store = RunFolder(path)
     summary = (

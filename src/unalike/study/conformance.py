@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from unalike.backends.isolated import IsolatedBackend
+from unalike.backends.local import LocalBackend
 from unalike.core import spec
 from unalike.core.errors import InputError, unknown
 from unalike.core.message import pack, unpack
@@ -163,7 +164,9 @@ def _resumes(trial: _Trial) -> str | None:
 
 
 def _stacks(trial: _Trial) -> str | None:
-    obstacles = trial.usual.built.backend.worker.trainer.obstacles
+    backend = trial.usual.built.backend
+    assert isinstance(backend, LocalBackend)
+    obstacles = backend.worker.trainer.obstacles
     return f"clients train one at a time, because {obstacles[0]}" if obstacles else None
 
 

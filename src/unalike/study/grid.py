@@ -44,7 +44,7 @@ class Cell:
 def loaded(values: Mapping[str, Any]) -> dict[str, Any]:
     """The settings with the data read, so that it is read once for all runs."""
     data = values.get("data")
-    if isinstance(data, Dataset | Federation):
+    if isinstance(data, Dataset | Federation | simulation.Deployment):
         return dict(values)
     keys = {key: key.lower().replace("-", "_") for key in values}
     reading = {k: v for k, v in values.items() if keys[k] in Loading.model_fields and k != "data"}

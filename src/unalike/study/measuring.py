@@ -13,17 +13,21 @@ from unalike.core import spec
 from unalike.core.errors import InputError
 from unalike.core.setup import Task
 from unalike.data.federation import Federation
+from unalike.engine.evaluation import client_model, sample_of
 from unalike.measures.evidence import MEASURES, Evidence, Measure, Unavailable
 from unalike.measures.profile import Profile
 from unalike.study import federations, files
+from unalike.study.placing import placed
 from unalike.study.settings import Measuring, Splitting
 
 if TYPE_CHECKING:
+    from unalike.study.deployed.consortium import Consortium
     from unalike.study.simulation import Simulation
 
 PROFILE, PAGE = "profile.json", "profile.html"
 # What the measures that need a model train with, where the user says nothing.
 _ROUNDS = 10
+_FEWEST_PROFILED = 10_000
 
 
 def measure(data: Any, measures: Any = None, **settings: Any) -> Profile:
@@ -43,10 +47,21 @@ def measure(data: Any, measures: Any = None, **settings: Any) -> Profile:
     stated = {"measure": [federations.spec_of(m) for m in listed] or None, "data": names}
     checked = Measuring.of(stated | settings | {"skew": federations.spec_of(settings.get("skew"))})
     wanted, everything = _wanted(checked.measure or [])
+    if checked.backend == "flower":
+        with placed(checked.given) as values:
+            return Profile.of(values["data"].evidence(), wanted, lenient=everything)
     federation, attended = _subject(checked, None if names else data)
     training = {key: getattr(checked, key) for key in ("batch_size", "lr", "seed")}
     models = _Trained(federation, training | {"model": model, "rounds": checked.rounds or _ROUNDS})
     return Profile.of(Evidence(federation, models, attended), wanted, lenient=everything)
+
+
+def profile_of(clients: "Federation | Consortium", most: int) -> dict[str, Any]:
+    """The profile that goes with a run: of real sites, or of up to so many clients."""
+    if not isinstance(clients, Federation):
+        return Profile(clients.evidence(), {}).to_dict()
+    among = sample_of(len(clients), max(most, _FEWEST_PROFILED), 0)
+    return Profile(Evidence(clients, None, None, among), {}).to_dict()
 
 
 def write(profile: Profile, folder: Path) -> None:
@@ -116,8 +131,6 @@ class _Trained:
         return stages
 
     def alone(self, client: int) -> nn.Module:
-        from unalike.engine.evaluation import client_model
-
         return client_model(self._apart.server, client).to_module()
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Whole runs side by side, each in a copy of this process."""
+"""Whole runs side by side, each in a copy of this process or on a worker of Ray."""
 
 import ctypes
 import os
@@ -6,7 +6,8 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
@@ -14,13 +15,14 @@ import torch
 
 from unalike.core.errors import InputError
 from unalike.core.message import pack, unpack
+from unalike.study.jobs import Job, Tell, on_ray
+from unalike.study.settings import Experiment
 from unalike.study.simulation import cores
 
-Tell = Callable[[Any], None]
 Work = Callable[[Tell], Any]
-"""Given a function to report with on the way, returns a tree of tensors and plain values."""
 
 _ON_PARENT_DEATH = 1
+_OF_THE_POOL = ("backend", "address", "device")
 
 
 def lanes(workers: int | None) -> int:
@@ -29,8 +31,37 @@ def lanes(workers: int | None) -> int:
     return min(workers or cores(), cores()) if forks else 1
 
 
-def each(works: Sequence[Work], count: int, hear: Callable[[int, Any], None]) -> list[Any]:
-    """The results, in order. `hear` gets the position of a work and whatever it reports."""
+class Pool:
+    """Where the runs of some settings go."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        keys = ("backend", "address", "workers", "device")
+        settings = Experiment.of({key: values.get(key) for key in keys})
+        self._cluster, self._count = None, lanes(settings.workers)
+        self._own: dict[str, Any] = {"workers": 1} if self._count > 1 else {}
+        if settings.backend == "flower":
+            self._count, self._own = 1, {}
+        elif settings.backend == "ray":
+            from unalike.backends.ray.cluster import connect
+
+            self._cluster = connect(settings.address, settings.workers, settings.device.lower())
+            self._own = {"workers": 1, "device": self._cluster.device}
+
+    def each(self, jobs: Sequence[Job], hear: Callable[[int, Any], None]) -> list[Any]:
+        """The results, in order. `hear` gets the position of a job and whatever it reports."""
+        jobs = [job._replace(values={**job.values, **self._own}) for job in jobs]
+        if self._cluster is not None:
+            return on_ray(self._cluster, jobs, hear)
+        return _forked([partial(job.work, job.values, job.path) for job in jobs], self._count, hear)
+
+
+def unplaced(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of one among many runs: it is these that spread over Ray, not their clients."""
+    on_ray = str(values.get("backend")).lower() == "ray"
+    return {k: v for k, v in values.items() if not on_ray or k not in _OF_THE_POOL}
+
+
+def _forked(works: Sequence[Work], count: int, hear: Callable[[int, Any], None]) -> list[Any]:
     if count == 1 or len(works) == 1:
         return [work(lambda news, k=k: hear(k, news)) for k, work in enumerate(works)]  # type: ignore[misc]
     results: list[Any] = [None] * len(works)

@@ -22,10 +22,10 @@ from unalike.models.choice import task_for
 from unalike.models.structured import Several
 from unalike.models.tasks import Regression, class_logits
 from unalike.study import catalogue, federations
+from unalike.study.factory import Factory
 from unalike.study.run_folder import CLIENTS, ENCODING, EXPERIMENT, MODEL, SUMMARY, RunFolder
 from unalike.study.runs import require_again
 from unalike.study.settings import Experiment
-from unalike.study.simulation import Factory
 
 # The settings that may differ from one file to the next; the last two default to the run's.
 READING = ("columns", "encoding", "sheet", "decimal", "date_order")

@@ -146,7 +146,8 @@ class Run:
             if improved and (model := evaluation.shared_model(rounds.server)) is not None:
                 store.write_model(model.to_module(), SELECTED)
             store.log(record)
-            store.checkpoint(rounds.snapshot, force=last or stopped or self._impatient())
+            urgent = last or stopped or self._impatient() or rounds.server.setup.deployed
+            store.checkpoint(rounds.snapshot, force=urgent)
         return stopped
 
     def _best(self) -> tuple[Mapping[str, Any] | None, int]:
@@ -178,8 +179,7 @@ class Run:
                 for key in ("seconds", "simulated_seconds", "bytes_up", "bytes_down")
             },
             "score": server.setup.task.main_score,
-            "global": scores["global"],
-            "personal": scores["personal"],
+            **{k: scores[k] for k in ("global", "personal", "scored_clients") if k in scores},
             **({"selected": selected} if selected else {}),
             "privacy": [] if guard is None else [guard.guarantee(server.view(guard), server.round)],
             "reveals": [
@@ -194,7 +194,9 @@ class Run:
         if self.model is not None:
             store.write_model(self.model)
         personal = self.model is None or server.assembly.filling("personalise")
-        if personal and not bare and server.setup.clients <= MAX_EXPORTED_CLIENTS:
+        if server.setup.deployed:
+            evaluation.deliver(server)
+        elif personal and not bare and server.setup.clients <= MAX_EXPORTED_CLIENTS:
             for client in range(server.setup.clients):
                 store.write_model(self.client_model(client), f"{CLIENTS}/{client}.safetensors")
         store.write_summary(

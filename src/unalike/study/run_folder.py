@@ -25,7 +25,7 @@ EXPERIMENT, ROUNDS, SUMMARY = "experiment.toml", "rounds.jsonl", "summary.json"
 MODEL, CLIENTS, PROFILE, REPORT = "model.safetensors", "clients", "profile.json", "report.html"
 ENCODING = "encoding.json"
 SELECTED = "selected.safetensors"
-CHECKPOINT = "checkpoint/state.safetensors"
+CHECKPOINT, STATES = "checkpoint/state.safetensors", "checkpoint/clients.sqlite"
 
 # A checkpoint is due after this many times what the last one took, which keeps them near 3%.
 _PATIENCE = 30

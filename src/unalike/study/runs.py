@@ -10,10 +10,11 @@ from typing import Any
 from unalike.core.errors import InputError, unknown
 from unalike.data.named import DATASETS
 from unalike.study import code, federations, files, simulation
-from unalike.study.measuring import measure
+from unalike.study.measuring import profile_of
+from unalike.study.placing import SITES, placed
 from unalike.study.results import Callback, Progress, Run
-from unalike.study.run_folder import ENCODING, EXPERIMENT, PROFILE, ROUNDS, RunFolder
-from unalike.study.settings import FORMAT, RECORD, Experiment, read_toml
+from unalike.study.run_folder import ENCODING, EXPERIMENT, PROFILE, ROUNDS, STATES, RunFolder
+from unalike.study.settings import FORMAT, RECORD, Experiment, Placing, read_toml
 from unalike.study.simulation import Simulation
 
 log = logging.getLogger("unalike")
@@ -22,7 +23,7 @@ ANYWHERE = Path("runs")
 """As `out`: where the experiment's file says, or else a new folder under `runs/`."""
 
 _CODE_SETTINGS = ("model", "method", "loss", "score")
-_FREE_ON_RESUME = ("rounds", "workers", "device")
+_FREE_ON_RESUME = ("rounds", "workers", "device", *Placing.model_fields)
 
 
 def run(
@@ -47,15 +48,17 @@ def run(
         out = files.unused_folder("run")
     if out is not None:
         files.check_free(Path(out))
-    built = simulation.build(*simulation.separate(given))
-    federations.tell(built.federation)
-    if out is None:
-        result = Run(built, None)
-        result._play(progress, callbacks)
-        return result
-    folder = create_folder(Path(out), built, {PROFILE: measure(built.federation).to_dict()})
-    log.info("Writing to %s", folder.path)
-    return go_on(folder, built, progress, callbacks)
+    with placed(given) as values:
+        built = simulation.build(*simulation.separate(values))
+        federations.tell(built.federation)
+        if out is None:
+            result = Run(built, None)
+            result._play(progress, callbacks)
+            return result
+        profile = profile_of(built.sites or built.federation, built.settings.eval_clients)
+        folder = create_folder(Path(out), built, {PROFILE: profile})
+        log.info("Writing to %s", folder.path)
+        return go_on(folder, built, progress, callbacks)
 
 
 def resume(
@@ -68,7 +71,7 @@ def resume(
     """Finish the run in a folder, or extend it to `rounds`. A finished run is simply opened.
 
     Args:
-        settings: `rounds`, `workers` and `device` may change. Code, and whatever was first given as
+        settings: `rounds` may change, and where it runs. Code, and whatever was first given as
             a Python object, must be given again as `data`, `public`, `model` or `method`.
     """
     store = RunFolder.open(Path(folder))
@@ -80,12 +83,17 @@ def resume(
                 raise InputError(f"{key} cannot change in a run that has begun.")
             raise unknown("setting", key, (*_FREE_ON_RESUME, *simulation.OBJECT_SETTINGS))
     require_again(store.path / EXPERIMENT, stored, record, given)
-    built = simulation.build(*simulation.separate(stored | given))
-    return go_on(store, built, progress, callbacks)
+    if "flower" in (backends := {stored.get("backend"), (stored | given).get("backend")}):
+        if len(backends) > 1:
+            raise InputError("A run cannot move between real sites and a simulation.")
+    elif len(backends) > 1:
+        stored.pop("address", None)
+    with placed(stored | given, store.path) as values:
+        return go_on(store, simulation.build(*simulation.separate(values)), progress, callbacks)
 
 
 def create_folder(path: Path, built: Simulation, documents: Mapping[str, Any]) -> RunFolder:
-    documents = {**documents, ENCODING: _encoding(built)}
+    documents = {**documents, ENCODING: encoding_of(built)}
     return RunFolder.create(path, built.settings.values, record_of(built), documents)
 
 
@@ -101,7 +109,10 @@ def go_on(
     _check_same(store.path, store.read_settings()[1], record_of(built))
     with store.locked():
         snapshot = store.read_checkpoint(built.server.setup.device)
-        if snapshot is not None:
+        built.backend.store.keep_in(store.path / STATES)
+        if snapshot is None:
+            built.backend.store.restore(None)
+        else:
             built.rounds.restore(snapshot)
         done = built.server.round
         if built.server.setup.rounds < done:
@@ -111,6 +122,9 @@ def go_on(
             store.withdraw_summary()
         result.history = store.rewind(done)
         store.write_settings(built.settings.values, record_of(built))
+        if built.sites is not None:
+            with built.backend.running():  # the sites first agree to the method
+                built.sites.remember_in(store.path / SITES)
         result._play(progress, callbacks, bare=bare)
     return result
 
@@ -140,7 +154,7 @@ def with_file(data: Any, settings: Mapping[str, Any], out: Any) -> tuple[dict[st
         near = isinstance(name, str) and name not in DATASETS and (path.parent / name).exists()
         return str(path.parent / name) if near else name
 
-    stored |= {key: beside(stored[key]) for key in ("data", "public") if key in stored}
+    stored |= {key: beside(stored[key]) for key in ("data", "public", "keys") if key in stored}
     return stored | given, stated if stated is not None and out in (None, ANYWHERE) else out
 
 
@@ -167,7 +181,7 @@ def _texts_in(value: Any) -> list[str]:
     return [value] if isinstance(value, str) and ".py:" in value else []
 
 
-def _encoding(built: Simulation) -> dict[str, Any]:
+def encoding_of(built: Simulation) -> dict[str, Any]:
     """What `predict` needs, to read new data and to rebuild the models without the old."""
     federation = built.federation
     return {

@@ -32,7 +32,24 @@ class Splitting(Loading):
     split_seed: Seed | None = setting(None, "A seed for the split alone; by default the same.")
 
 
-class Measuring(Splitting):
+class Placing(Settings):
+    """Where the clients run."""
+
+    backend: Literal["local", "ray", "flower"] = setting(
+        "local", "Where clients run: local, ray, or flower for real sites."
+    )
+    address: str | None = setting(
+        None, "The Ray cluster to join; or where sites reach flower, by default 127.0.0.1:8470."
+    )
+    keys: str | None = setting(None, "The folder that invite wrote; by default keys.")
+    deadline: Positive | None = setting(None, "Seconds that a site has for a task; 600 by default.")
+    wait: Positive | None = setting(None, "Seconds to wait for all sites; by default no limit.")
+    max_reply: Annotated[float, Field(gt=0, le=2000)] | None = setting(
+        None, "The most MB in a site's reply; by default 256 and 8 times the model."
+    )
+
+
+class Measuring(Placing, Splitting):
     """What is measured."""
 
     measure: Specs | None = setting(None, "A further measure, or all. Repeat it for several.")
@@ -42,7 +59,7 @@ class Measuring(Splitting):
     lr: Positive = setting(0.05, "Its learning rate.")
 
 
-class Experiment(Splitting):
+class Experiment(Placing, Splitting):
     """How it is trained."""
 
     validation_fraction: BelowOne = setting(0.0, "The share of training rows kept for validation.")
@@ -66,13 +83,13 @@ class Experiment(Splitting):
     eval_every: Count | None = setting(
         None, "Rounds between evaluations; by default about 20 in all."
     )
+    eval_clients: Count = setting(10_000, "The most clients whose own models are scored.")
     patience: Count | None = setting(
         None, "Stop after so many evaluations with no gain on validation."
     )
     track: Specs | None = setting(None, "Also log to tensorboard or mlflow.")
     fleet: str = setting("ideal", "The simulated devices and links.")
     device: str = setting("auto", "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
-    backend: Literal["local"] = setting("local", "Where clients run.")
     workers: Count | None = setting(None, "Cores to use; by default all.")
     width: Count | None = setting(None, "Clients in a stack, on average; 1 turns stacking off.")
 

@@ -1,45 +1,60 @@
 """From settings to an engine that is ready to play rounds."""
 
 import copy
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from unalike.backends.isolated import IsolatedBackend
 from unalike.backends.local import LocalBackend
 from unalike.core.assembly import Assembly
 from unalike.core.errors import InputError
 from unalike.core.method import Method
-from unalike.core.model import Model
 from unalike.core.optimizers import OPTIMIZERS, SCHEDULES
 from unalike.core.registry import Named
 from unalike.core.rows import Rows, Schema
-from unalike.core.seeds import derive, seeded
 from unalike.core.setup import Setup, Task
 from unalike.data.augment import augmentation
 from unalike.data.dataset import Dataset
 from unalike.data.federation import Federation
 from unalike.engine.coordinator import Coordinator
+from unalike.engine.exchange import Backend
 from unalike.engine.rounds import Rounds
 from unalike.engine.stacking import default_width
 from unalike.engine.worker import Worker
 from unalike.fleet.presets import FLEETS
 from unalike.models.choice import Own, task_for
-from unalike.models.zoo import Blueprint, default_model
+from unalike.models.zoo import default_model
 from unalike.study import catalogue, code, defaults, federations
+from unalike.study.factory import Factory, worker_on
 from unalike.study.settings import Experiment, Splitting
 from unalike.study.tracking import TRACKERS, Tracker
+
+if TYPE_CHECKING:
+    from unalike.study.deployed.consortium import Consortium
 
 EVALUATIONS = 20
 # The share of training rows that is kept for validation when something needs it.
 VALIDATION = 0.2
 # The settings that Python callers may give as objects that no text could build again.
 OBJECT_SETTINGS = ("data", "public", "model", "method", "loss", "score")
+
+
+class Deployment(ABC):
+    """As `data`: rows that stay at real sites, seen from the coordinator or from one of them."""
+
+    @abstractmethod
+    def federation(self, settings: Experiment, device: torch.device) -> Federation:
+        """With its validation and public rows."""
+
+    @abstractmethod
+    def backend(self, worker: Worker, settings: Experiment) -> Backend: ...
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -49,12 +64,14 @@ class Simulation:
     Attributes:
         settings: Every setting, resolved.
         objects: The names of the settings that were given as Python objects.
+        sites: The real sites, if this is their coordinator.
     """
 
     settings: Experiment
     objects: tuple[str, ...]
     federation: Federation
-    backend: LocalBackend
+    backend: Backend
+    sites: "Consortium | None"
     trackers: list[Tracker]
     rounds: Rounds
 
@@ -102,12 +119,18 @@ def build(
     optimizers = tuple(map(OPTIMIZERS.build, settings.optimizer))
     schedules = tuple(map(SCHEDULES.build, settings.schedule))
     fleet = FLEETS.build(settings.fleet)
-    device = _device(settings.device)
+    deployment = data if isinstance(data := objects.get("data"), Deployment) else None
+    _check_place(settings, objects, assembly, deployed=deployment is not None)
+    on_ray = settings.backend == "ray"
+    device = _device("cpu" if on_ray else settings.device)
 
     if settings.patience and not settings.validation_fraction:
         settings = settings.having(validation_fraction=VALIDATION)
     trackers = [TRACKERS.build(text) for text in settings.track or ()]
-    federation = _federation(settings, objects, device)
+    if deployment is None:
+        federation = _federation(settings, objects, device)
+    else:
+        federation = deployment.federation(settings, device)
     if federation.vertical:
         raise InputError(
             f"In a vertical split only client 0 has labels, so {method} cannot train on it."
@@ -138,6 +161,7 @@ def build(
         public=federation.public,
         device=device,
         augment=augmentation(settings.augment, schema) if settings.augment else None,
+        deployed=deployment is not None,
     )
     for model in setup.models.values():
         setup.task.check(model.architecture.output.logits)
@@ -145,22 +169,18 @@ def build(
             setup.task.try_on(model.architecture.output.logits, _sample(federation).y)
     assembly.check(setup)
 
-    width = settings.width or default_width(
-        setup, int(federation.train.sizes.max()), lanes or cores()
-    )
-    workers = min(settings.workers or cores(), cores()) if device.type == "cpu" else 1
-    if isolated:
-        twin = Method(*copy.deepcopy(method.parts), spec=method.spec, labels=method.labels)
-        worker = Worker(federation, Assembly(twin), replace(setup, models=factory.initial()))
-    else:
-        worker = Worker(federation, assembly, setup)
-    kind = IsolatedBackend if isolated else LocalBackend
-    backend = kind(worker, assembly, width=width, workers=workers)
-    pooled = federation.pooled if assembly.driver.pools_data else None
-    server = Coordinator(assembly, setup, backend, fleet.devices(clients, settings.seed), pooled)
+    cluster = None
+    if on_ray:
+        from unalike.backends.ray.cluster import connect
+
+        cluster = connect(settings.address, settings.workers, settings.device.lower())
+    where = torch.device(cluster.device) if cluster else device
+    lanes = cluster.workers if cluster else (lanes or cores()) if device.type == "cpu" else 1
+    largest = int(federation.train.sizes.max())
+    width = settings.width or default_width(setup, largest, where.type, lanes)
 
     recipe = {"data": [str(federation.folder)]} if federation.folder else federation.recipe
-    remade = "data" in recipe
+    remade = "data" in recipe or deployment is not None
     unsplit = dict.fromkeys(set(Splitting.model_fields) - {"seed"})
     resolved = settings.having(
         **unsplit | dict(recipe if remade or not isinstance(objects["data"], Federation) else {}),
@@ -172,16 +192,37 @@ def build(
         eval_every=settings.eval_every or max(1, rounds // EVALUATIONS),
         rounds=rounds,
         fleet=fleet.spec,
-        device=str(device),
+        device=str(where),
         width=width,
     )
+    backend: Backend
+    worker = Worker(federation, assembly, setup)
+    workers = min(settings.workers or cores(), cores()) if device.type == "cpu" else 1
+    if deployment is not None:
+        backend = deployment.backend(worker, resolved)
+    elif cluster is not None:
+        from unalike.backends.ray.actors import RayBackend
+
+        make = functools.partial(worker_on, federation, replace(setup, models={}), factory)
+        backend = RayBackend(worker, make, cluster, width)
+    elif isolated:
+        twin = Method(*copy.deepcopy(method.parts), spec=method.spec, labels=method.labels)
+        apart = worker_on(federation, setup, replace(factory, method=twin), device)
+        backend = IsolatedBackend(apart, assembly, width=width, workers=workers)
+    else:
+        backend = LocalBackend(worker, assembly, width=width, workers=workers)
+    pooled = federation.pooled if assembly.driver.pools_data else None
+    server = Coordinator(assembly, setup, backend, fleet.devices(clients, settings.seed), pooled)
     return Simulation(
         settings=resolved,
         objects=tuple(key for key in objects if key != "data" or not remade),
         federation=federation,
         backend=backend,
+        sites=cast("Consortium", deployment) if settings.backend == "flower" else None,
         trackers=trackers,
-        rounds=Rounds(server, validates=federation.validation is not None),
+        rounds=Rounds(
+            server, validates=federation.validation is not None, sample=settings.eval_clients
+        ),
     )
 
 
@@ -201,6 +242,25 @@ def spec_of(thing: Any) -> Any:
     if isinstance(thing, Named):
         return thing.spec or thing
     return thing.item() if isinstance(thing, np.generic) else thing
+
+
+def _check_place(
+    settings: Experiment, objects: Mapping[str, Any], assembly: Assembly, *, deployed: bool
+) -> None:
+    if deployed:
+        if not assembly.driver.deployable:
+            raise InputError(
+                f"{assembly.method} is simulation only: real sites take part in a star, "
+                "synchronous or buffered."
+            )
+        if FLEETS.build(settings.fleet).dropout:
+            raise InputError("Real sites drop out by themselves. Choose a fleet with no dropout.")
+        for key in objects.keys() - {"data"}:
+            raise InputError(f"Sites cannot be sent a Python object as {key}. Name it by a spec.")
+    elif settings.backend == "flower":
+        raise InputError("Real sites take part in run, measure and advise. The rest is simulated.")
+    elif settings.backend == "local" and settings.address is not None:
+        raise InputError("address is that of a Ray cluster, or of flower. Add --backend.")
 
 
 def _device(name: str) -> torch.device:
@@ -244,41 +304,5 @@ def _task(schema: Schema, settings: Experiment, objects: Mapping[str, Any]) -> T
 
 
 def _sample(federation: Federation) -> Rows:
-    rows = federation.training_rows(0)
+    rows = federation.training_rows(int(np.argmax(federation.train.sizes > 0)))
     return rows[np.arange(2) % len(rows)]
-
-
-@dataclass(frozen=True)
-class Factory:
-    """Builds the run's models under its seed."""
-
-    blueprints: Sequence[Blueprint]
-    schema: Schema
-    sample: Tensor
-    method: Method
-    seed: int
-
-    def initial(self) -> dict[str, Model]:
-        seeds = [
-            self.seed,
-            *(derive(self.seed, "model", k) for k in range(1, len(self.blueprints))),
-        ]
-        return {str(k): self._model(self.blueprints[k], seed) for k, seed in enumerate(seeds)}
-
-    def fresh(self, number: int) -> Model:
-        return self._model(self.blueprints[0], derive(self.seed, "fresh", number), redraw=True)
-
-    def _model(self, blueprint: Blueprint, seed: int, *, redraw: bool = False) -> Model:
-        with seeded(seed):
-            module = blueprint.build(self.schema)
-            if not isinstance(module, nn.Module):
-                raise InputError(f"The model must be an nn.Module, not a {type(module).__name__}.")
-            model = Model.of(module, self.sample)
-            for part in self.method.parts:
-                if (rewritten := part.rewrite(model.architecture)) is not None:
-                    model = Model.of(rewritten, self.sample)
-            if redraw:  # the function may return the same weights whatever the seed
-                model = model.redrawn()
-        if not model.architecture.parameters:
-            raise InputError("The model has no parameter to train.")
-        return model

@@ -30,29 +30,39 @@ _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|[^\w\s]")
 Encoding = dict[str, dict[str, Any]]
 
 
-def summarise(columns: Mapping[str, Column], roles: Mapping[str, str], rows: np.ndarray) -> Message:
-    """What a site says of these rows: moments of numbers, and counts of categories and words."""
+def summarise(
+    columns: Mapping[str, Column], roles: Mapping[str, str], rows: np.ndarray, fewest: int = 0
+) -> Message:
+    """What a site says of these rows: moments of numbers, and counts of categories and words.
+
+    It says nothing of a number, a category or a word that fewer than `fewest` rows have.
+    """
     summary: Message = {}
     for name, role in roles.items():
         column = columns[name][rows]
         if role in ("category", "text"):
             codes, counts = np.unique(column.values[~column.missing], return_counts=True)
-            levels: Counter[str] = Counter()
+            levels, holders = Counter[str](), Counter[str]()
             lengths = np.zeros(MAX_TOKENS + 1, np.int64)
             for code, count in zip(codes.tolist(), counts.tolist(), strict=True):
                 pieces = _pieces(column.levels[code], role)
                 lengths[min(len(pieces), MAX_TOKENS)] += count
                 for piece in pieces:
                     levels[piece] += count
-            summary[name] = {"levels": dict(levels), "lengths": lengths if role == "text" else None}
+                for piece in set(pieces) if fewest else ():
+                    holders[piece] += count
+            told = {level: n for level, n in levels.items() if holders[level] >= fewest}
+            summary[name] = {"levels": told, "lengths": lengths if role == "text" else None}
         else:
-            summary[name] = moments(_numbers(column, role))
+            summary[name] = moments(_numbers(column, role), fewest)
     return summary
 
 
-def moments(values: np.ndarray) -> Message:
-    """Of a matrix with NaN for missing values, for each of its columns."""
-    count = np.count_nonzero(present := ~np.isnan(values), axis=0)
+def moments(values: np.ndarray, fewest: int = 0) -> Message:
+    """Of a matrix with NaN for missing values, for each column that has at least `fewest`."""
+    present = ~np.isnan(values)
+    present &= np.count_nonzero(present, axis=0) >= fewest
+    count = np.count_nonzero(present, axis=0)
     mean = np.where(present, values, 0).sum(0) / np.maximum(count, 1)
     squares = np.square(np.where(present, values - mean, 0)).sum(0)
     return {"rows": len(values), "count": count, "mean": mean, "squares": squares}

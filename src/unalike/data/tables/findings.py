@@ -61,7 +61,7 @@ def findings(
         yield f"Duplicate rows, which are kept: {len(repeats):,}, as {place(repeats[0])}."
     far = []
     for name in dict.fromkeys((*plan.inputs, *plan.targets)):
-        if (column := columns[name]).kind == "number":
+        if (column := columns[name]).kind == "number" and not column.missing.all():
             present = column.values[~column.missing]
             low, middle, high = np.quantile(
                 present[:: len(present) // 10**5 + 1], [0.25, 0.5, 0.75]

@@ -35,7 +35,7 @@ def read_labels(columns: dict[str, Column], task: str | None) -> Labels:
     if task == "multi-label" and len(columns) == 1:
         (column,) = columns.values()
         if column.kind == "words":
-            return _listed(column)
+            return listed(column)
     read = {title: _target(title, column, task) for title, column in columns.items()}
     targets = {title: classes for title, (classes, _) in read.items()}
     y = torch.from_numpy(np.stack([values for _, values in read.values()], 1))
@@ -52,6 +52,33 @@ def read_labels(columns: dict[str, Column], task: str | None) -> Labels:
     if task == "multi-label":
         raise InputError("Multi-label targets are columns of yes and no, or one of lists like a|b.")
     return Labels("several", targets, y)
+
+
+def labels_like(agreed: Labels, columns: dict[str, Column]) -> Labels:
+    """One site's targets, under the task and the classes that all sites have agreed on."""
+
+    def places(title: str, names: Sequence[str], classes: Sequence[str]) -> list[int]:
+        known = {fold(name): place for place, name in enumerate(classes)}
+        for name in (name for name in names if fold(name) not in known):
+            raise InputError(
+                f"{title} is {name!r} in so few rows that no site has named this class. "
+                "Remove those rows, or let it be named with --allow rare."
+            )
+        return [known[fold(name)] for name in names]
+
+    first, only = next(iter(columns.items()))
+    if agreed.task == "multi-label" and only.kind == "words":
+        own, y = listed(only), torch.zeros(len(only.values), len(agreed.targets))
+        y[:, places(first, own.classes, agreed.classes)] = own.y
+        return agreed._replace(y=y)
+    values = []
+    for title, column in columns.items():
+        values.append(column.values)
+        if agreed.targets[title] and column.kind != "boolean":
+            names, codes = categories(column)
+            values[-1] = np.array([*places(title, names, agreed.targets[title]), np.nan])[codes]
+    y = torch.from_numpy(np.stack(values, 1)).to(agreed.y.dtype)
+    return agreed._replace(y=y[:, 0] if agreed.task == "classification" else y)
 
 
 def categories(column: Column) -> tuple[list[str], np.ndarray]:
@@ -101,7 +128,7 @@ def _target(title: str, column: Column, task: str | None) -> tuple[list[str], np
     return names, np.where(codes < 0, np.nan, codes)
 
 
-def _listed(column: Column) -> Labels:
+def listed(column: Column) -> Labels:
     """Cells that list their labels, with |, ; or a comma between. An empty one has none."""
     lists = [[n.strip() for n in re.split("[|;,]", cell) if n.strip()] for cell in column.levels]
     spelt = {

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from unalike.core.errors import InputError
+from unalike.core.message import Message
 from unalike.core.settings import Loading
 from unalike.data.dataset import Dataset, Natural
 from unalike.data.holdout import Sites
 from unalike.data.tables.columns import Column, Reader
 from unalike.data.tables.findings import findings
-from unalike.data.tables.labels import categories, read_labels
+from unalike.data.tables.labels import Labels, categories, labels_like, read_labels
 from unalike.data.tables.plan import Plan, agree, describe
 from unalike.data.tables.sheet import Sheet, find, keys_of, locate
 from unalike.data.tables.table import Table
@@ -26,16 +27,71 @@ def read_table(sheets: Sequence[Sheet], sites: Sites, settings: Loading) -> Data
         raise InputError("Segmentation needs images and masks, not a table.")
     if settings.task == "next-token":
         return _texts(sheets, sites, settings)
-    windows = settings.task == "forecasting" or bool(settings.window or settings.horizon)
-    notes = [*sites.notes, *(note for sheet in sheets for note in sheet.notes)]
-    if not windows:
-        sheets = [_labelled(sheet, settings, notes) for sheet in sheets]
-    readers = [Reader(sheet, settings) for sheet in sheets]
-    plan = agree([describe(reader, settings) for reader in readers], settings, windows=windows)
+    draft = Draft(sheets, sites, settings)
+    return draft.table(planned(draft.descriptions(), settings))
+
+
+def has_windows(settings: Loading) -> bool:
+    return settings.task == "forecasting" or bool(settings.window or settings.horizon)
+
+
+def window_of(settings: Loading) -> tuple[int, int]:
+    """The rows in an input, and how many rows after the first its target stands."""
+    window = (settings.window or DEFAULT_WINDOW) * has_windows(settings)
+    return window, window and window + (settings.horizon or 1) - 1
+
+
+def task_of(settings: Loading) -> str | None:
+    return settings.task or ("forecasting" if has_windows(settings) else None)
+
+
+def planned(descriptions: Sequence[Message], settings: Loading) -> Plan:
+    plan = agree(descriptions, settings, windows=has_windows(settings))
     if settings.task == "regression":
         plan.kinds |= dict.fromkeys(plan.targets, "number")
-    _check_marks(readers, plan)
-    columns = {n: Column.join([r.column(n, k) for r in readers]) for n, k in plan.kinds.items()}
+    if plan.kinds.get(time := plan.marks.get("time", "")) == "words":
+        plan.kinds[time] = "date"
+    return plan
+
+
+class Draft:
+    """Sheets whose columns are not yet agreed on."""
+
+    def __init__(self, sheets: Sequence[Sheet], sites: Sites, settings: Loading) -> None:
+        self._sites, self._settings = sites, settings
+        self._notes = [*sites.notes, *(note for sheet in sheets for note in sheet.notes)]
+        if not has_windows(settings):
+            sheets = [_labelled(sheet, settings, self._notes) for sheet in sheets]
+        self._sheets, self._readers = sheets, [Reader(sheet, settings) for sheet in sheets]
+
+    def descriptions(self) -> list[Message]:
+        return [describe(reader, self._settings) for reader in self._readers]
+
+    def column(self, name: str, plan: Plan) -> Column:
+        return Column.join([reader.column(name, plan.kinds[name]) for reader in self._readers])
+
+    def table(self, plan: Plan, agreed: Labels | None = None) -> Table:
+        """The data set; with the task and the classes of `agreed`, if there is such."""
+        _check_marks(self._readers, plan)
+        columns = {name: self.column(name, plan) for name in plan.kinds}
+        targets = {plan.titles[name]: columns[name] for name in plan.targets}
+        task = task_of(self._settings)
+        labels = read_labels(targets, task) if agreed is None else labels_like(agreed, targets)
+        notes = [*self._notes, *plan.notes, *findings(self._sheets, columns, plan, labels)]
+        table = _table(self._sheets, self._sites, self._settings, columns, plan, labels, notes)
+        table.notes = tuple(notes)
+        return table
+
+
+def _table(
+    sheets: Sequence[Sheet],
+    sites: Sites,
+    settings: Loading,
+    columns: Mapping[str, Column],
+    plan: Plan,
+    labels: Labels,
+    notes: list[str],
+) -> Table:
     sizes, names = list(map(len, sheets)), sites.clients
     owners = np.repeat([names.index(name) for name in sites.ids], sizes)
     official = np.repeat(sites.tested, sizes)
@@ -43,15 +99,11 @@ def read_table(sheets: Sequence[Sheet], sites: Sites, settings: Loading) -> Data
         names, owners = categories(columns[plan.marks["client"]])
     grouping, times = (columns.get(plan.marks.get(role, "")) for role in ("group", "time"))
     groups = None if grouping is None else categories(grouping)[1]
-    task = settings.task or ("forecasting" if windows else None)
-    labels = read_labels({plan.titles[name]: columns[name] for name in plan.targets}, task)
-    notes += [*plan.notes, *findings(sheets, columns, plan, labels)]
-    if windows:
+    window, ahead = window_of(settings)
+    if window:
         keys = [owners, official] if groups is None else [groups, owners, official]
         series = Series.of(keys, np.arange(len(owners)) if times is None else times.values)
         _check_order(series, sheets, columns, plan)
-        window = settings.window or DEFAULT_WINDOW
-        ahead = window + (settings.horizon or 1) - 1
         columns = {name: column[series.order] for name, column in columns.items()}
         labels, owners = labels._replace(y=labels.y[series.order]), owners[series.order]
         official = official[series.order]
@@ -71,7 +123,6 @@ def read_table(sheets: Sequence[Sheet], sites: Sites, settings: Loading) -> Data
         table.natural = natural._replace(ids=[names[int(k)] for k in natural.ids])
         if len(gone := set(names) - {"train", *table.natural.ids}):
             notes.append(f"{len(gone)} clients have nothing to train on, such as {min(gone)}.")
-    table.notes = tuple(notes)
     return table
 
 
@@ -94,8 +145,6 @@ def _labelled(sheet: Sheet, settings: Loading, notes: list[str]) -> Sheet:
 
 def _check_marks(readers: Sequence[Reader], plan: Plan) -> None:
     for role, name in plan.marks.items():
-        if role == "time" and plan.kinds[name] == "words":
-            plan.kinds[name] = "date"
         for reader in readers:
             if (blank := reader.column(name, plan.kinds[name]).missing).any():
                 raise reader.sheet.fault(name, int(blank.argmax()), f"gives no {role}. Fill it in.")

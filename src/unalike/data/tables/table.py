@@ -35,6 +35,8 @@ class Table(Dataset):
 
     inputs: InputKind = "table"
     reader: Mapping[str, Any] = {"kind": "table"}
+    # The encoding, where it was fitted together with other sites.
+    agreed: Mapping[str, Any] | None = None
 
     def __init__(
         self,
@@ -67,12 +69,12 @@ class Table(Dataset):
         time = self.plan.marks.get("time")
         return None if time is None else self.column(self.plan.titles[time])[0]
 
-    def summarise(self, examples: np.ndarray) -> dict[str, Any]:
+    def summarise(self, examples: np.ndarray, fewest: int = 0) -> dict[str, Any]:
         """What a site that trains on these examples contributes to the encoding."""
         last = self._rows[0][examples] + max(self._window - 1, 0)
         y = self.train.y[examples].double().reshape(len(examples), -1).numpy()
-        inputs = encodings.summarise(self.columns, self.plan.inputs, last)
-        return {"inputs": inputs, "targets": encodings.moments(y)}
+        inputs = encodings.summarise(self.columns, self.plan.inputs, last, fewest)
+        return {"inputs": inputs, "targets": encodings.moments(y, fewest)}
 
     def recipe(self, summaries: list[dict[str, Any]]) -> dict[str, Any]:
         """The shared encoding, from every site's summary."""
@@ -95,7 +97,7 @@ class Table(Dataset):
 
     def encoded(self, training: Groups) -> Encoded:
         cuts = training.starts[1:-1][:: len(training) // _SUMMARIES + 1]
-        recipe = self.recipe(
+        recipe = self.agreed or self.recipe(
             [self.summarise(rows) for rows in np.split(training.rows, cuts) if len(rows)]
         )
         inputs = encodings.encode(self.columns, recipe["inputs"])

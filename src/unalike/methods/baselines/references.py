@@ -35,7 +35,7 @@ def local() -> Method:
 class Pooled(Driver):
     """The server trains on all rows, and keeps its optimiser's moments between rounds."""
 
-    pools_data = True
+    pools_data, deployable = True, False
     denies = (needs.CLIENT_TRAINING, needs.AGGREGATION, needs.SELECTION)
 
     def drive(self, server: Server) -> None:

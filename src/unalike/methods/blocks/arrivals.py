@@ -67,3 +67,37 @@ class Arrivals:
         model = self._server.models.get(reply.group, self._server.model)
         held = model.weights.only(reply.message[BUFFERS.name])
         return reply.having(buffers=reply.message[BUFFERS.name] + sign * held)
+
+
+class RealArrivals(Arrivals):
+    """The same at real sites, whose replies arrive when they do. A resumed run asks them anew."""
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        pass
+
+    def __len__(self) -> int:
+        return len(self._server.under_way)
+
+    def refill(self) -> None:
+        server = self._server
+        idle = server.select(server.setup.cohort - len(self), busy=server.under_way)
+        server.dispatch(idle)
+        shape = server.model.architecture
+        for client in idle:
+            sent = {"at": server.now, "buffers": server.model.weights.only(shape.buffers)}
+            server.state.setdefault("dispatched", {})[client] = sent
+
+    def next(self) -> Reply:
+        server = self._server
+        reply = server.arrival()
+        sent = server.state["dispatched"].pop(reply.client)
+        server.wait_until(sent["at"] + reply.seconds)
+        server.accept(server.replies([reply]))
+        change = reply.message.get(BUFFERS.name)
+        if change is None or change.layout != sent["buffers"].layout:
+            return reply
+        return self._shifted(reply.having(buffers=change + sent["buffers"]), -1)
+
+
+def arrivals_at(server: Server) -> Arrivals:
+    return (RealArrivals if server.setup.deployed else Arrivals)(server)

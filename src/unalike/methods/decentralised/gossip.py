@@ -28,7 +28,7 @@ class Gossip(PrivateModel, Driver):
 
     ring: bool
     share: float
-    mixes_models = False
+    mixes_models = deployable = False
     channels = (Channel("gossip", "a model and its age, for a neighbour", up="each", down=True),)
     requires = (needs.WHOLE_MODEL,)
     denies = (needs.AGGREGATION, needs.ROUNDS, needs.SELECTION)

@@ -38,6 +38,7 @@ class Relay(Driver):
 
     cut: int | None
     u_shaped = False
+    deployable = False
     channels: ClassVar[tuple[Channel, ...]] = (
         *_CHANNELS,
         Channel("labels", "each row's label", up="each", reveals="rows"),

@@ -1,0 +1,1 @@
+"""Clients, or whole runs, on the workers of a Ray cluster."""

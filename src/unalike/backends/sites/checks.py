@@ -1,0 +1,123 @@
+"""What a real site sends is checked before any part sees it."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from torch import Tensor
+
+from unalike.core.assembly import Assembly
+from unalike.core.channels import LOSS, SIZE, WEIGHT, WEIGHTS
+from unalike.core.message import Message
+from unalike.core.params import LARGEST, Params
+from unalike.core.replies import MALFORMED, NOT_FINITE, Reply
+from unalike.core.setup import Setup
+from unalike.engine import coding, wire
+from unalike.engine.exchange import COUNT, PERSONAL, SCORE, SHARED, TRAIN, Call, Request
+
+TOKEN = re.compile("[0-9a-f]{32}")
+_Count = Annotated[int, Field(ge=0, le=10**12)]
+_Amount = Annotated[float, Field(ge=0, le=1e24)]
+_Tokens = dict[str, Annotated[str, Field(pattern=f"^{TOKEN.pattern}$")]]
+
+
+class Answer(BaseModel):
+    """A site's answer to a task. Its new state stays with it, and is named by tokens."""
+
+    model_config = ConfigDict(strict=True)
+    message: dict[str, Any]
+    failure: Annotated[str, Field(pattern=r"^[ -~]{1,200}$")] | None
+    flops: _Amount
+    kept: _Tokens
+    held: _Tokens
+
+
+class _Scores(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+    rows: _Count
+    scores: dict[Annotated[str, Field(max_length=200)], float]
+
+
+_WEIGHT = TypeAdapter[float](Annotated[float, Field(strict=True, ge=0, le=1e12)])
+_SIZE = TypeAdapter[int](Annotated[_Count, Field(strict=True)])
+
+
+def fault_in(
+    message: Message, call: Call, request: Request, assembly: Assembly, setup: Setup
+) -> str | None:
+    """Why the message cannot be used, if it cannot. It is left as it is."""
+    try:
+        if request.task == SCORE:
+            asked = {SHARED} & call.message.keys() | ({PERSONAL} if request.with_model else set())
+            digests = [_Scores(**message[name]) for name in asked]
+            whole = all(setup.task.main_score in d.scores for d in digests if d.rows)
+            return None if whole else MALFORMED
+        wire.check_declared(message, assembly, up=True)
+        decoded = dict(message)
+        if not request.observing:
+            coding.decode_upload(decoded, assembly)
+        _WEIGHT.validate_python(decoded.get(WEIGHT.name, 1.0))
+        if request.task == COUNT:
+            _SIZE.validate_python(decoded[SIZE.name])
+        if not all(_fits(name, decoded[name], call, request, assembly) for name in decoded):
+            return MALFORMED
+        return None if _is_finite(decoded) else NOT_FINITE
+    except Exception:  # whatever a payload from outside can cause
+        return MALFORMED
+
+
+def drop_odd(replies: Sequence[Reply], assembly: Assembly, *, trained: bool) -> None:
+    """Fail the decoded replies that are of another form than most in their group.
+
+    That is all that can be known of the channels of a method's own.
+    """
+    for name, channel in assembly.channels.items():
+        forms = {
+            reply.client: (reply.group, _form(reply.message[name], trained and channel.summed))
+            for reply in replies
+            if name in reply.message and name != WEIGHT.name
+        }
+        counts = Counter(forms.values())
+        usual = dict(form for form, _ in reversed(counts.most_common()))
+        for reply in replies:
+            if reply.client in forms and forms[reply.client][1] != usual[reply.group]:
+                reply.failure, reply.message = MALFORMED, {}
+
+
+def _fits(name: str, payload: Any, call: Call, request: Request, assembly: Assembly) -> bool:
+    if not (assembly.channels[name].summed or name in WEIGHTS):
+        return True
+    if not isinstance(payload, Params) or not all(isinstance(v, Tensor) for v in payload.values()):
+        return False
+    if name == LOSS.name:
+        return {key: value.shape for key, value in payload.items()} == {"loss": ()}
+    sent = call.message.get(name)
+    if request.task != TRAIN or name not in WEIGHTS or not isinstance(sent, Params):
+        return True
+    return all(
+        key in sent
+        and (value.shape, value.is_floating_point())
+        == (sent[key].shape, sent[key].is_floating_point())
+        for key, value in payload.items()
+    )
+
+
+def _form(payload: Any, summed: bool) -> Any:
+    if summed:
+        return frozenset((name, shape) for name, shape, _ in payload.layout.entries)
+    return "number" if isinstance(payload, int | float) else type(payload)
+
+
+def _is_finite(tree: Any) -> bool:
+    if isinstance(tree, np.ndarray):
+        tree = torch.from_numpy(tree)
+    if isinstance(tree, Tensor):
+        return not tree.is_floating_point() or Params(value=tree).is_finite()
+    if isinstance(tree, dict | list):
+        return all(map(_is_finite, tree.values() if isinstance(tree, dict) else tree))
+    return not isinstance(tree, float) or (math.isfinite(tree) and abs(tree) < LARGEST)
