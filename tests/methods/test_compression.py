@@ -53,7 +53,7 @@ def test_all_that_was_sent_and_the_residual_add_up_to_all_updates():
     with wire() as seen:
         run = train(blobs([12]), method, model=model, rounds=6)
     assert [len(c.up["model"]["values"]["values"]) for c in seen] == [math.ceil(0.1 * 43)] * 6
-    (state,) = run._built.backend.snapshot()["kept"][0].values()
+    (state,) = run._built.backend.store.snapshot()["kept"][0].values()
     (residual,) = state.values()
     assert torch.allclose(
         flat(run.model) - flat(model) + residual.flatten(), sum(updates), atol=1e-6
