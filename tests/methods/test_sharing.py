@@ -100,10 +100,10 @@ def test_a_client_that_missed_its_handout_trains_without_and_gets_it_later():
 
 def test_counts_that_were_lost_are_asked_for_again():
     data = with_counts([9, 0], [0, 3])
-    with dropping(lambda client, round, exchange: round == 1 and exchange <= 2):
+    with dropping(lambda client, round, exchange: round == 1 and exchange <= 3):
         seen = trained_on(data, vanilla_aug(alpha=1), rounds=2)
     assert [len(seen[round, 1][1]) for round in (1, 2)] == [3, 6]
-    with dropping(lambda client, round, exchange: (client, exchange) == (0, 1)):
+    with dropping(lambda client, round, exchange: client == 0 and exchange <= 2):
         assert len(trained_on(data, vanilla_aug(alpha=1))[1, 1][1]) == 6
 
 

@@ -1,7 +1,7 @@
 """What is gathered from all clients once, and what all are given once."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,27 +9,41 @@ import torch
 from torch import Tensor
 
 from unalike.core.client import Client
+from unalike.core.message import Message
 from unalike.core.params import Params
 from unalike.core.part import Part, task
 from unalike.core.replies import Replies
-from unalike.core.server import Server
+from unalike.core.server import Payload, Server
 
 log = logging.getLogger("unalike")
+
+_ATTEMPTS = 3
+
+
+def insist(
+    server: Server, asked: Callable[..., Any], clients: Sequence[int], payload: Payload = None
+) -> dict[int, Message]:
+    """The answers, by client, to a question that comes only once. Who fails is asked twice more."""
+    answers: dict[int, Message] = {}
+    for _ in range(_ATTEMPTS):
+        if missing := [client for client in clients if client not in answers]:
+            answers |= {r.client: r.message for r in server.ask(asked, missing, payload)}
+    return dict(sorted(answers.items()))
+
+
+def collect(server: Server, job: Callable[[Client], Any], channel: str) -> dict[int, Params]:
+    """The `payloads` of all clients for a task, on which it will `insist`."""
+    return _finite(insist(server, job, range(server.setup.clients)), channel)
 
 
 def payloads(replies: Replies, channel: str) -> dict[int, Params]:
     """By client, the `Params` that came on a channel, less those that are not finite."""
-    sent = {reply.client: reply.message.get(channel) for reply in replies}
+    return _finite({reply.client: reply.message for reply in replies}, channel)
+
+
+def _finite(answers: Mapping[int, Message], channel: str) -> dict[int, Params]:
+    sent = {client: message.get(channel) for client, message in answers.items()}
     return {client: params for client, params in sent.items() if params and params.is_finite()}
-
-
-def collect(server: Server, job: Callable[[Client], Any], channel: str) -> dict[int, Params]:
-    """The `payloads` of all clients for a task. One that fails to answer is asked once more."""
-    first = server.ask(job, range(server.setup.clients))
-    found = payloads(first, channel)
-    if first.failed:
-        found |= payloads(server.ask(job, [reply.client for reply in first.failed]), channel)
-    return dict(sorted(found.items()))
 
 
 def joined(pieces: Mapping[int, Params]) -> Params:

@@ -1,6 +1,5 @@
 """Judging a client's rows: asking about them, telling them apart, and dropping or relabelling."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,28 +9,16 @@ from torch import Tensor
 
 from unalike.core.channels import Channel
 from unalike.core.client import Client
-from unalike.core.message import Message
 from unalike.core.part import task
 from unalike.core.rows import Rows
 from unalike.core.seeds import mixed
-from unalike.core.server import Payload, Server
+from unalike.core.server import Server
 from unalike.core.setup import Setup
 from unalike.core.training import Phase
 from unalike.methods.blocks.embedding import Embedding, embedded, spread
+from unalike.methods.blocks.handouts import insist
 
-_ATTEMPTS = 3
 _ROWS_AT_ONCE = 256
-
-
-def insist(
-    server: Server, asked: Callable[..., Any], clients: Sequence[int], payload: Payload = None
-) -> dict[int, Message]:
-    """The answers, by client, to a question that comes only once. Who fails is asked twice more."""
-    answers: dict[int, Message] = {}
-    for _ in range(_ATTEMPTS):
-        if missing := [client for client in clients if client not in answers]:
-            answers |= {r.client: r.message for r in server.ask(asked, missing, payload)}
-    return dict(sorted(answers.items()))
 
 
 def warm_up(setup: Setup, stated: int | None, usual: int) -> int:

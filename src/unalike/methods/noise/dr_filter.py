@@ -13,7 +13,8 @@ from unalike.core.part import task
 from unalike.core.server import Server
 from unalike.methods.blocks.detectors import nearest, votes
 from unalike.methods.blocks.embedding import Encoder
-from unalike.methods.blocks.screening import Screening, insist
+from unalike.methods.blocks.handouts import insist
+from unalike.methods.blocks.screening import Screening
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,8 @@ from unalike.core.server import Server
 from unalike.methods.blocks.classes import class_means
 from unalike.methods.blocks.detectors import outlying
 from unalike.methods.blocks.embedding import Encoder
-from unalike.methods.blocks.screening import Screening, insist
+from unalike.methods.blocks.handouts import insist
+from unalike.methods.blocks.screening import Screening
 
 _LLOYD_STEPS = 20
 # A smaller cluster's centre would be nearly a row, and its radius would mean nothing.

@@ -20,7 +20,8 @@ from unalike.core.server import Server
 from unalike.core.setup import Setup
 from unalike.methods.blocks.classes import class_counts
 from unalike.methods.blocks.detectors import logits_of, outlying
-from unalike.methods.blocks.screening import insist, warm_up
+from unalike.methods.blocks.handouts import insist
+from unalike.methods.blocks.screening import warm_up
 
 _SKETCH, _LOTS = 16, 4
 
