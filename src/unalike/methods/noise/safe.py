@@ -13,15 +13,13 @@ from unalike.core.method import Method, method
 from unalike.core.options import Count, NonNegative, Positive, PositiveShare
 from unalike.core.part import task
 from unalike.core.server import Server
-from unalike.methods.blocks.classes import class_means
+from unalike.methods.blocks.classes import FEWEST_ROWS, class_means
 from unalike.methods.blocks.detectors import outlying
 from unalike.methods.blocks.embedding import Encoder
 from unalike.methods.blocks.handouts import insist
 from unalike.methods.blocks.screening import Screening
 
 _LLOYD_STEPS = 20
-# A smaller cluster's centre would be nearly a row, and its radius would mean nothing.
-_FEWEST_ROWS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +34,7 @@ class Suspension(Screening):
         Channel("probe", "a linear classifier", up="each", down=True, reveals="statistics"),
         Channel(
             "clusters",
-            "the centres and radii of clusters in each class",
+            "the centres and radii of clusters in each class, for suspended clients to see",
             up="each",
             down=True,
             reveals="statistics",
@@ -99,8 +97,8 @@ class Suspension(Screening):
 
 
 def _k_means(points: Tensor, count: int, draw: np.random.Generator) -> list[Tensor]:
-    """The points of each cluster that is large enough."""
-    count = max(1, min(count, len(points) // _FEWEST_ROWS))
+    """The points of each cluster that is large enough for its centre to hide them."""
+    count = max(1, min(count, len(points) // FEWEST_ROWS))
     centres = points[draw.permutation(len(points))[:count].tolist()]
     for _ in range(_LLOYD_STEPS):
         owners = torch.cdist(points, centres).argmin(1)
@@ -108,7 +106,7 @@ def _k_means(points: Tensor, count: int, draw: np.random.Generator) -> list[Tens
         if torch.equal(before, centres):
             break
     clusters = (points[owners == k] for k in range(count))
-    return [members for members in clusters if len(members) >= _FEWEST_ROWS]
+    return [members for members in clusters if len(members) >= FEWEST_ROWS]
 
 
 @method(
@@ -131,9 +129,9 @@ def safe(
     Rows are embedded as in `fed-dr-filter`, but stay on the client. All fit one least-squares
     classifier by `steps` of consensus ADMM. A client is suspended if the norm of its dual variable
     is so many median absolute `deviations` above the median. The others upload `clusters` k-means
-    centres for each class, with radii that hold the `coverage` of their rows. A suspended client
-    keeps its rows that lie in a cluster of their own label. Most clients must be sound, and an
-    honest one with unusual data is suspended too.
+    centres for each class, with radii that hold the `coverage` of their rows; a cluster of
+    under five is left out. A suspended client keeps its rows that lie in a cluster of their own
+    label. Most clients must be sound, and an honest one with unusual data is suspended too.
     """
     return Method(
         Suspension(

@@ -1,6 +1,6 @@
 """FedMix, and the two kinds of mixup that its paper compares it with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import torch
@@ -16,6 +16,7 @@ from unalike.core.params import Params
 from unalike.core.part import Part, task
 from unalike.core.server import Server
 from unalike.core.training import Step
+from unalike.methods.blocks.classes import FEWEST_ROWS
 from unalike.methods.blocks.distillation import soft_cross_entropy
 from unalike.methods.blocks.generators import one_hot
 from unalike.methods.blocks.handouts import Handout, collect, joined
@@ -77,6 +78,13 @@ class MeanMixup(Handout):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SmallMeanMixup(MeanMixup):
+    """Each row shows through the mean of so few."""
+
+    channels = (replace(MeanMixup.channels[0], reveals="rows"),)
+
+
+@dataclass(frozen=True, kw_only=True)
 class LocalMixup(Part):
     """Batches are shuffled, so the row before is a random one."""
 
@@ -113,7 +121,9 @@ def fedmix(
     to `pool` of these. A batch draws one, and with x′ = (1 − lam)x its loss is
     (1 − lam) · CE(x′, y) + lam · CE(x′, ȳ) + lam · ⟨∇CE(x′, y), x̄⟩, the gradient being by x′.
     `naive` is plain mixup with the mean. `local` mixes within the batch, and sends nothing more.
+    Means of fewer than five count as rows, which a real site sends only with its consent.
     """
     if kind == "local":
         return Method(LocalMixup(lam=lam))
-    return Method(MeanMixup(lam=lam, group=group, pool=pool, naive=kind == "naive"))
+    part = MeanMixup if group >= FEWEST_ROWS else SmallMeanMixup
+    return Method(part(lam=lam, group=group, pool=pool, naive=kind == "naive"))

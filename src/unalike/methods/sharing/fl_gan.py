@@ -56,7 +56,13 @@ class PassedGan(ServerTrained, Guarantee):
     lr: float
     rows: int
     channels = (
-        Channel("gan", "a generator and its critic, trained with noise", "each", down=True),
+        Channel(
+            "gan",
+            "a generator that imitates its rows, and the critic, for the next client to train on",
+            up="each",
+            down=True,
+            reveals="statistics",
+        ),
     )
     covers = ("gan", *WEIGHTS)
     requires = (needs.CLASSES, NUMBERS)

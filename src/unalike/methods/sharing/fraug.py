@@ -34,7 +34,15 @@ class FeatureAugmentation(Part):
     ramp: float
     alpha: float
     beta: float
-    channels = (Channel("embedder", "a generator of features, and its change", "mean", down=True),)
+    channels = (
+        Channel(
+            "embedder",
+            "a generator of each class's features down, its change up",
+            up="mean",
+            down=True,
+            reveals="statistics",
+        ),
+    )
     requires = (needs.CLASSES, needs.BODY, needs.ROUTING)
     couples_rows = True
 

@@ -92,7 +92,11 @@ class DictionaryContrast(AlignedContrast):
     channels = (
         *AlignedContrast.channels,
         Channel(
-            "dictionary", "a projection of each training row", up="each", down=True, reveals="rows"
+            "dictionary",
+            "a projection of each training row, for all clients to see",
+            up="each",
+            down=True,
+            reveals="rows",
         ),
     )
 
