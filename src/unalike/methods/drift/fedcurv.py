@@ -75,6 +75,7 @@ def fedcurv(lam: NonNegative = 1.0) -> Method:
     of client j's rows. Only ΣIⱼ and ΣIⱼwⱼ are needed, so traffic triples however many clients there
     are. The pull grows with their number, and a client that fits its rows badly has a large Iⱼ and
     can draw all others toward its own model: lower λ if scores swing. Unlike the paper's, a pull is
-    weakened where one step would carry a weight past the point that it is pulled to.
+    weakened where one step would carry a weight past the point that it is pulled to. The code
+    named as the basis squares whole batches' gradients, so the same λ pulls less there.
     """
     return Method(Curvature(lam=lam))

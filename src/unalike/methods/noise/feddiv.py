@@ -122,8 +122,11 @@ def feddiv(
     them, but for those that the received model relabels with `confidence`. Each epoch takes the
     rows on which that model agrees with argmax(logits − debias · log b) of the client's own, where
     b is its running mean prediction. All train with `mixup`, except on tokens. Under label skew the
-    paper sets `balance=1`, which adds KL(uniform ‖ the batch's mean prediction). Right labels that
-    the model has not yet learned are suspect too, so on a weak model the filter does harm.
+    paper sets `balance=1`, which adds KL(uniform ‖ the batch's mean prediction).
+
+    Right labels that the model has not yet learned are suspect too, so a weak model can lose whole
+    classes for good: warm up until it fits them all. The losses are taken as they are, where the
+    authors' code scales each client's to [0, 1], and relabels only from a client's sixth visit.
     """
     shared = SharedFilter(warmup=warmup, threshold=threshold, confidence=confidence, debias=debias)
     return Method(shared, *[MixedPairs(mixup=mixup, balance=balance)] * bool(mixup or balance))
