@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import unalike as ua
@@ -9,6 +10,14 @@ from unalike.study.catalogue import listing
 
 NAMES = [item["name"] for item in listing("methods")]
 MODELS = dict.fromkeys(["fed-zdac", "fed-zdas"], "cnn:norm=batch")
+COSTLY = {"furl", "fed-qssl", "loss-reweight", "fl-gan", "fraug", "fa-fdg", "fedhm"}
+
+
+@pytest.fixture(scope="module")
+def few_digits(digits):
+    """For the costly methods. Four clients reach each of their rates and widths."""
+    members = ua.Federation.from_indices(digits, np.split(np.arange(320), 4)).members
+    return ua.Federation.of(digits, members, test_fraction=0.2, seed=0)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -17,7 +26,8 @@ def test_conforms(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_runs_with_its_defaults_on_digits(name, digits):
-    run = ua.run(digits, model=MODELS.get(name, "cnn"), public=0.1, method=name, rounds=1)
+def test_runs_with_its_defaults_on_digits(name, digits, few_digits):
+    data = few_digits if name in COSTLY else digits
+    run = ua.run(data, model=MODELS.get(name, "cnn"), public=0.1, method=name, rounds=1)
     assert run.summary["status"] == "finished"
     assert math.isfinite(run.summary["personal"]["loss"])

@@ -127,7 +127,12 @@ class Ranks(Router):
         return _hybrid(whole.architecture, self.rates[int(group)], self.whole)
 
 
-@method(family="compression", paper="Yao et al., 2021", basis="code: CGCL-codes/FedHM")
+@method(
+    family="compression",
+    paper="Yao et al., 2021",
+    basis="code: CGCL-codes/FedHM",
+    scenario={"rounds": 2, "batch_size": 12, "options": {"rates": (1.0, 0.5, 0.25)}},
+)
 def fedhm(
     rates: Shares = (1.0, 0.5, 0.25, 0.125),
     whole: Whole = 1,

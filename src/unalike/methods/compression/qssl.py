@@ -188,7 +188,12 @@ class OwnProbe(PrivateHead):
     family="compression",
     paper="Chen et al., 2024",
     basis="code: YiyueC/Fed-QSSL",
-    scenario={"rounds": 2, "options": {"bits": (4, 8), "steps": 1, "width": 8, "head_steps": 1}},
+    scenario={
+        "rounds": 2,
+        "cohort": 3,
+        "batch_size": 12,
+        "options": {"bits": (4, 8), "steps": 1, "width": 8, "head_steps": 1},
+    },
 )
 def fed_qssl(
     bits: Counts = (4, 6, 8, 12), steps: Count = 2, width: Count = 64, head_steps: Whole = 30
