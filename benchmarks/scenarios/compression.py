@@ -34,7 +34,8 @@ SCENARIOS = [
         title="A thin link, and a model for each client",
         about=(
             "The same ration, for clients that each end with a model of their own. `fed-qssl` "
-            "learns its features without labels, while the baselines read them all."
+            "learns its features without labels, while the baselines read them all. In so few "
+            "steps its features are no better than the untrained ones."
         ),
         data=DIGITS,
         settings=COMMON | {"model": "mlp:hidden=32x32", "rounds": 20},

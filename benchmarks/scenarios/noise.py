@@ -17,7 +17,8 @@ SCENARIOS = [
     Scenario(
         title="Wrong labels on most clients",
         about=f"Eight of ten clients have 10% to 80% of their labels changed at random. {LABELS} "
-        "`sample-selection` trains on half as many rows as the others.",
+        "`sample-selection` trains on half as many rows as the others. The filter of `feddiv` "
+        "also drops right labels that this small model finds hard, and more in later rounds.",
         data=DATA,
         settings={"skew": "iid+label-noise:rate=0.8,fraction=0.8", **SETTINGS},
         methods=[

@@ -125,8 +125,8 @@ def feddiv(
     paper sets `balance=1`, which adds KL(uniform ‖ the batch's mean prediction).
 
     Right labels that the model has not yet learned are suspect too, so a weak model can lose whole
-    classes for good: warm up until it fits them all. The losses are taken as they are, where the
-    authors' code scales each client's to [0, 1], and relabels only from a client's sixth visit.
+    classes for good: a row that is dropped keeps its high loss. The authors' code also
+    scales each client's losses to [0, 1], and relabels only from a client's sixth visit.
     """
     shared = SharedFilter(warmup=warmup, threshold=threshold, confidence=confidence, debias=debias)
     return Method(shared, *[MixedPairs(mixup=mixup, balance=balance)] * bool(mixup or balance))
