@@ -39,3 +39,10 @@ def large():
             return ua.load(name, **settings)
 
     return load
+
+
+@pytest.fixture(autouse=True)
+def _undrawn(request, monkeypatch):
+    """Figures are built everywhere, but turned into SVG, which is slow, only in tests/report."""
+    if request.path.parent.name != "report":
+        monkeypatch.setattr("unalike.report.figures._svg", lambda axes: "<svg></svg>")

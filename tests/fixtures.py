@@ -232,3 +232,11 @@ def dropping(gone: Callable[[int, int, int], bool]):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Devices, "drop_out", drop_out)
         yield
+
+
+# Options with which methods take little time, for tests that try them all.
+QUICK = {"feddf": ":steps=2", "fedrep": ":head_epochs=1", "fedbuff": ":buffer=3"}
+QUICK |= {"faug": ":steps=2", "fa-fdg": ":rounds=1", "fl-gan": ":rows=9"}
+QUICK |= {"fedned": ":steps=2", "safe": ":steps=2"}
+NEED_BATCHNORM = {"fed-zdac", "fed-zdas"}
+QUICK |= dict.fromkeys(NEED_BATCHNORM, ":steps=1,per_class=2")

@@ -89,7 +89,8 @@ def test_masks_make_a_segmentation_task_that_learns_and_predicts():
             f"set/images/{k}.png"
         )
         Image.fromarray(mask * 255).save(f"set/masks/{k}.png")
-    line = "run set --clients 2 --rounds 20 --batch-size 3 --augment crop+flip --out run --json"
+    line = "run set --clients 2 --rounds 20 --batch-size 3 --schedule cosine --augment crop+flip"
+    line += " --out run --json"
     assert unalike(line).json["global"]["iou"] > 0.9
     assert unalike("predict run set/images/23.png --out p.csv").status == 0
     assert np.mean(np.load("p.masks.npy")[0] == mask) > 0.9

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from commands import unalike
+from fixtures import NEED_BATCHNORM, QUICK
 from PIL import Image
 from plain_loop import assert_same
 from sites import SETTINGS, directly, hospitals, site
@@ -14,9 +15,14 @@ from sites import SETTINGS, directly, hospitals, site
 import unalike as ua
 from unalike.core.assembly import Assembly
 from unalike.core.method import METHODS
+from unalike.core.replies import NO_ROWS
 
 pytestmark = pytest.mark.usefixtures("here")
 EVERYTHING = ("rows", "rare")
+NORMALISED = "mlp:hidden=8,norm=batch"
+# These draw noise from the system, or take replies as they come.
+UNFORESEEABLE = {"dp-fedavg", "faug", "fed-dr-filter", "fedbuff", "fl-gan", "statmix"}
+UNFORESEEABLE |= {"fedmix", "xor-mixup"}
 
 
 def both(paths, **settings):
@@ -29,22 +35,21 @@ def stars():
 
 
 @pytest.mark.parametrize("name", sorted(stars()))
-def test_every_method_on_a_star_trains_at_real_sites(name):
+def test_every_method_on_a_star_does_at_real_sites_what_it_does_in_a_simulation(name):
     draw, paths = np.random.default_rng(0), [f"{k}.npz" for k in "abc"]
-    for path in (*paths, "public.npz"):
-        y = np.arange(15) % 3
-        np.savez(path, x=(draw.random((15, 1, 8, 8)) + y[:, None, None, None]).astype("f") / 3, y=y)
-    settings = {"method": name, "model": "cnn", "public": "public.npz", "rounds": 2}
-    try:
-        with directly(*(site(path, EVERYTHING) for path in paths)):
-            real = ua.run(backend="flower", device="cpu", **settings)
-    except ua.InputError as refusal:
-        with pytest.raises(ua.InputError) as simulated:
-            ua.run(paths, **settings)
-        assert str(refusal) == str(simulated.value)
-        return
+    for rows, path in enumerate((*paths, "public.npz"), 13):
+        y = np.arange(rows) % 3
+        np.savez(
+            path, x=(draw.random((rows, 1, 4, 4)) + y[:, None, None, None]).astype("f") / 3, y=y
+        )
+    model = NORMALISED if name in NEED_BATCHNORM else "mlp:hidden=8x8"
+    settings = {"method": name + QUICK.get(name, ""), "model": model, "public": "public.npz"}
+    real, simulated = both(paths, rounds=2, device="cpu", **settings)
     reasons = {each["reason"] for record in real.history for each in record.get("dropped", ())}
-    assert (real.summary["status"], reasons - {"the method left it no rows"}) == ("finished", set())
+    assert (real.summary["status"], reasons - {NO_ROWS}) == ("finished", set())
+    if name not in UNFORESEEABLE:
+        losses = [run.summary["personal"]["loss"] for run in (real, simulated)]
+        assert losses[0] == pytest.approx(losses[1], 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +127,52 @@ def test_a_site_keeps_only_the_states_that_a_resumed_run_could_need():
     assert_same(
         real.model, ua.run(paths, method="scaffold", **SETTINGS | {"rounds": 8}).model, 1e-6
     )
+
+
+def test_a_finished_run_opens_without_its_sites():
+    with directly(*map(site, hospitals())):
+        summary = ua.run(backend="flower", out="real", **SETTINGS).summary
+    with directly(*[lambda letter: b""] * 4):
+        assert ua.resume("real").summary == summary
+
+
+def test_a_run_that_was_stopped_for_want_of_consent_resumes():
+    paths, settings = hospitals(), SETTINGS | {"method": "fedmix:group=2", "wait": 0.1}
+    with directly(*map(site, paths)), pytest.raises(OSError, match="Gave up"):
+        ua.run(backend="flower", out="real", **settings)
+    with directly(*(site(path, ["rows"]) for path in paths)):
+        assert ua.resume("real").summary["status"] == "finished"
+
+
+def test_a_site_that_mends_its_file_joins_again(caplog):
+    def change(frame, site):
+        return frame.assign(ill=["dying", *frame.ill[1:]]) if not site else frame
+
+    sites = list(map(site, hospitals(change=change)))
+
+    joins = [0.0]
+
+    def joined(number):
+        """North joins again, once the coordinator has heard that it declines."""
+        if sites[0].ended and "north is not ready" in caplog.text:
+            sites[0], joins[0] = site(hospitals()[0]), 1.0
+        return joins[0]
+
+    with directly(lambda letter: sites[0].answer(letter), *sites[1:]) as post:
+        post.joined = joined
+        real = ua.run(backend="flower", **SETTINGS)
+    assert_same(real.model, ua.run(hospitals(), **SETTINGS).model, 1e-6)
+
+
+def test_the_coordinator_hears_of_other_spellings_and_units(caplog):
+    def change(frame, site):
+        words = {"yes": "ja", "no": "nein", "a": "x", "b": "y", "c": "z"}
+        return frame.replace(words).assign(age=frame.age * 12) if site == 1 else frame
+
+    with directly(*map(site, hospitals(change=change))):
+        notes = " ".join(ua.measure(None, backend="flower", target="ill").to_dict()["notes"])
+    for told in ("4 classes", "ill has values in south", "ward has values in south", "same unit"):
+        assert told in notes
 
 
 def test_a_site_whose_data_has_changed_cannot_go_on():

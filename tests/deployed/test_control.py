@@ -82,29 +82,44 @@ def test_rare_categories_words_and_numbers_leave_only_with_consent():
 
 def test_a_rare_class_is_named_by_another_site_or_not_at_all():
     def change(frame, site):
-        frame.loc[: (1, 9, -1, -1)[site], "ill"] = "dying"
+        frame.loc[: (3, 9, -1, -1)[site], "ill"] = "dying"
         return frame
 
     paths = hospitals(change=change)
     with directly(*map(site, paths)):
         profile = ua.measure(None, backend="flower", target="ill").to_dict()
-    assert [row[profile["class_names"].index("dying")] for row in profile["counts"]] == [
-        0,
-        10,
-        0,
-        0,
-    ]
+    counts = np.array(profile["counts"])
+    assert counts[:, profile["class_names"].index("dying")].tolist() == [2, 10, 0, 0]
+    assert counts.sum(1).tolist() == profile["sizes"]
     assert "--allow rare" in refused(site(paths[0]), site(paths[2]))
     assert "--allow rare" in refused(*map(site, paths), method="fedproto", model="mlp")
 
 
 def test_scores_say_nothing_of_single_rows_nor_of_very_few():
-    with directly(*map(site, hospitals((120, 15)))) as post:
-        run = ua.run(backend="flower", **SETTINGS)
+    with directly(*map(site, hospitals())) as post:
+        ua.run(backend="flower", **SETTINGS)
     scores = [m for m in (unpack(a).get("message", {}) for a in post.sent) if "global" in m]
     map_tensors(scores, lambda tensor: pytest.fail("a tensor of evidence left"))
-    assert [each["global"]["rows"] for each in scores[-2:]] == [24, 0]
-    assert np.isnan(run._built.rounds.client_scores).tolist() == [False, True]
+    assert [each["global"]["rows"] for each in scores[-4:]] == [24, 18, 12, 15]
+    assert "hold out under 5 rows" in refused(*map(site, hospitals((15, 120))))
+
+
+def test_a_flag_that_one_row_has_is_not_told():
+    def change(frame, site):
+        return frame.assign(hiv=["yes", *["no"] * (len(frame) - 1)])
+
+    with directly(*map(site, hospitals(change=change))) as post:
+        ua.run(backend="flower", test_fraction=0.0, **SETTINGS)
+    summaries = [answer["summary"] for answer in map(unpack, post.sent) if "summary" in answer]
+    assert [(s["inputs"]["hiv"]["mean"], s["targets"]["mean"]) for s in summaries] == [(0, 0)] * 4
+
+
+def test_a_first_row_in_place_of_a_header_is_not_sent():
+    paths = hospitals()
+    Path(paths[0]).write_text("Pat,b,0.5,no\n" + "Sam,a,0.25,yes\n" * 30)
+    with directly(*map(site, paths)) as post, pytest.raises(ua.InputError, match="north has no"):
+        ua.run(backend="flower", **SETTINGS)
+    assert b"Pat" not in b"".join(post.sent)
 
 
 def test_a_fault_in_its_file_is_told_to_its_user_alone(caplog):

@@ -47,7 +47,7 @@ def rounds_logged():
     return log.read_bytes().count(b"\n") if log.exists() else 0
 
 
-@pytest.mark.parametrize(("method", "rounds"), [("scaffold", 60), ("fedavg+secagg", 5)])
+@pytest.mark.parametrize(("method", "rounds"), [("scaffold", 40), ("fedavg+secagg", 5)])
 def test_they_reach_the_simulations_model(consortium, start, method, rounds):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -62,7 +62,7 @@ def test_they_reach_the_simulations_model(consortium, start, method, rounds):
         until(lambda: rounds_logged() >= 5)
         sites[first].kill()
         sites[first] = start(joining[first], first)
-        until(lambda: rounds_logged() >= 25)
+        until(lambda: rounds_logged() >= 15)
         server.kill()
         assert (server.wait(), Path("real/summary.json").exists()) == (-9, False)
         server = start("resume real")

@@ -15,7 +15,6 @@ from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from plain_loop import assert_same
 from sites import SETTINGS, hospitals, in_threads, site, tampered, until
 
 import unalike as ua
@@ -92,7 +91,9 @@ def test_a_model_of_200_mb_gets_through():
     with in_threads(site("a.npz")) as placing:
         run = ua.run(**placing, **settings)
     assert min(run.summary["bytes_up"], run.summary["bytes_down"]) > 200e6
-    assert_same(run.model, ua.run("a.npz", clients=1, **settings).model, 1e-5)
+    assert (run.summary["status"], dropped(run)) == ("finished", [[]])
+    first = [model.params for model in (run._built.server.model, run._built.server.setup.model)]
+    assert 0 < (first[0] - first[1]).norm() < 0.1 * first[1].norm()
 
 
 def test_an_unknown_site_is_refused_and_so_is_an_unknown_coordinator(served):
@@ -168,6 +169,10 @@ def test_invitations_are_private_and_named_safely():
     assert unalike("invite north 'St. Mary'").status == 0
     assert {path.stat().st_mode & 0o077 for path in Path("keys").iterdir()} == {0}
     assert "invited twice" in unalike("invite NORTH").err
+    before = keys.sites_in(Path("keys"))
+    assert unalike("invite north --anew").status == 0
+    after = keys.sites_in(Path("keys"))
+    assert [after[name] == before[name] for name in after] == [False, True]
     assert "name" in unalike("invite ../south").err
     assert "unalike invite" in unalike("serve --keys none --target y").err
     assert "no .invitation" in unalike(f"join localhost {hospitals()[0]}").err

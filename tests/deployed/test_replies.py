@@ -93,3 +93,14 @@ def test_a_secure_sum_goes_on_without_it(task):
     absent = tampered(first.answer, lambda *_: task != "reveal" and b"")
     with directly(absent, *others):
         assert_same(secure.model, ua.run(backend="flower", **SETTINGS).model, 1e-5)
+
+
+def test_a_site_that_always_fails_does_not_use_up_a_buffer():
+    first, *others = map(site, hospitals())
+    with directly(tampered(first.answer, lambda *_: b""), *others) as post:
+        take = post.take  # its failures come before anyone's update
+        post.take = lambda open, until: take(
+            [t for t in open if not post._waiting[t]] or open, until
+        )
+        run = ua.run(backend="flower", method="fedbuff:buffer=2", **SETTINGS)
+    assert run._built.server.kept.attended.sum() == 2 * SETTINGS["rounds"]

@@ -6,7 +6,9 @@ import pytest
 import torch
 from fixtures import (
     MLP,
+    NEED_BATCHNORM,
     NORMALISED,
+    QUICK,
     blobs,
     flat,
     network,
@@ -146,11 +148,6 @@ def test_all_conflicts_are_reported_at_once():
 
 
 NAMES = [item["name"] for item in listing("methods")]
-QUICK = {"feddf": ":steps=2", "fedrep": ":head_epochs=1", "fedbuff": ":buffer=3"}
-QUICK |= {"faug": ":steps=2", "fa-fdg": ":rounds=1", "fl-gan": ":rows=9"}
-QUICK |= {"fedned": ":steps=2", "safe": ":steps=2"}
-NEED_BATCHNORM = {"fed-zdac", "fed-zdas"}
-QUICK |= dict.fromkeys(NEED_BATCHNORM, ":steps=1,per_class=2")
 
 
 @settings(max_examples=120)

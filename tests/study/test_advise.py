@@ -71,7 +71,8 @@ def test_test_rows_do_not_choose():
     x, y = data.train.x, data.train.y
     first, second = (
         ua.advise(
-            ua.Dataset(x, y, test=(x, labels), clients=data.natural.owners), **QUICK
+            ua.Dataset(x, y, test=(x, labels), clients=data.natural.owners),
+            **QUICK | {"rounds": 5, "splits": 2},
         ).to_dict()
         for labels in (y, 1 - y)
     )
@@ -98,7 +99,7 @@ def test_constraints_shape_the_shortlist():
 
 
 def test_the_four_hospitals_are_promised_no_more_than_their_rows_show(large):
-    advice = ua.advise(large("heart-disease"), model="linear", rounds=30)
+    advice = ua.advise(large("heart-disease"), model="linear", rounds=20, eval_every=5, splits=5)
     for site in advice.clients[:2]:
         assert abs(site["gain"]) < 0.03
         assert site["verdict"] in ("can't tell", "no difference")

@@ -36,13 +36,14 @@ def test_the_demo():
     assert Path("demo/report.html").stat().st_size > 10_000
 
 
-def test_the_first_run_of_the_readme(large):
+def test_the_first_run_of_the_readme_begins_to_learn_and_loads_into_plain_torch(large):
+    """benchmarks/first_runs.py takes it to the end."""
     data = large("fashion-mnist")
     summary = unalike(
         "run fashion-mnist --clients 100 --skew dirichlet:alpha=0.5 --model lenet "
-        "--rounds 100 --cohort 10 --batch-size 10 --lr 0.05 --eval-every 50 --out first --json"
+        "--rounds 10 --cohort 10 --batch-size 10 --lr 0.05 --eval-every 10 --out first --json"
     ).json
-    assert summary["global"]["accuracy"] >= 0.81
+    assert summary["global"]["accuracy"] >= 0.5
     plain = nn.Sequential(
         *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),

@@ -119,7 +119,8 @@ def test_the_reports_command_repeats_the_comparison_on_any_number_of_cores():
 
 @pytest.mark.parametrize("how", [signal.SIGINT, getattr(signal, "SIGKILL", signal.SIGTERM)])
 def test_a_comparison_that_is_stopped_resumes(how):
-    line = f"{LINE} --method fedavg --method scaffold --rounds 60 --seeds 2 --no-references"
+    line = f"{LINE} --method fedavg --method scaffold --rounds 30 --seeds 2 --no-references"
+    line += " --eval-every 10"
     whole = unalike(f"{line} --out whole --json").json
     with started(f"{line} --out c", stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not stamps():

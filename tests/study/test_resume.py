@@ -42,10 +42,10 @@ def test_six_rounds_equal_three_and_three():
 
 
 def test_killed_again_and_again_it_ends_with_the_same_bytes():
-    settings = f"{RUN} --rounds 150 --batch-size 8"
+    settings = f"{RUN} --rounds 90 --eval-every 30"
     unalike(f"{settings} --out whole")
     log = Path("killed/rounds.jsonl")
-    for line, logged in ((f"{settings} --out killed", 1), ("resume killed", 90)):
+    for line, logged in ((f"{settings} --out killed", 1), ("resume killed", 50)):
         with subprocess.Popen([sys.executable, "-m", "unalike", *line.split()]) as process:
             while process.poll() is None and (
                 not log.exists() or log.read_bytes().count(b"\n") < logged
@@ -56,7 +56,7 @@ def test_killed_again_and_again_it_ends_with_the_same_bytes():
     with log.open("a") as file:
         file.write('{"round": 1')
     assert unalike("report killed").status == 0
-    assert unalike("resume killed --json").json["rounds"] == 150
+    assert unalike("resume killed --json").json["rounds"] == 90
     assert outcome("killed") == outcome("whole")
 
 

@@ -217,13 +217,14 @@ def predict(
 def invite(
     sites: Annotated[list[str], typer.Argument(metavar="SITE...", help="A name for each site.")],
     keys: Annotated[Path, typer.Option(metavar="DIR", help="The folder of keys.")] = Path("keys"),
+    anew: Annotated[bool, typer.Option("--anew", help="Replace these sites' keys.")] = False,
     json: Json = False,
 ) -> None:
     """Make a coordinator's keys, and an invitation for each site."""
     from unalike.backends.flower import keys as made
     from unalike.cli import output
 
-    paths = made.invite(keys, sites)
+    paths = made.invite(keys, sites, anew=anew)
     if json:
         output.document({"invitations": dict(zip(sites, map(str, paths), strict=True))})
     else:

@@ -5,7 +5,7 @@ The first question is what the data is; the second, which classes it has.
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,12 @@ from unalike.core.settings import Loading
 from unalike.data import opening, sources
 from unalike.data.dataset import Dataset
 from unalike.data.holdout import Sites
-from unalike.data.tables import reading
+from unalike.data.tables import findings, reading
 from unalike.data.tables.columns import FEW, Column
 from unalike.data.tables.formats import read_sheet
 from unalike.data.tables.labels import Labels, categories, listed, naturally, read_labels
 from unalike.data.tables.plan import Plan
+from unalike.data.tables.sheet import fold, keys_of
 from unalike.data.tables.table import Table
 from unalike.data.targets import MAX_CLASSES
 
@@ -53,7 +54,10 @@ class Holding:
 
     def describe(self) -> Message:
         if isinstance(self._read, reading.Draft):
-            return {"sheets": [each["columns"] for each in self._read.descriptions()]}
+            sheets = [each["columns"] for each in self._read.descriptions()]
+            # Without a target among them, the columns' names may be the first row's cells.
+            headed = all(keys_of(self._settings.target) & sheet.keys() for sheet in sheets)
+            return {"sheets": sheets if headed else None}
         data = self._read
         x, y, scale, shift = data.train.x, data.train.y, data.train.scale, data.train.shift
         form: Message = {"x": x.new_zeros(2, *x.shape[1:]), "y": y.new_zeros(2, *y.shape[1:])}
@@ -120,6 +124,13 @@ def plan_for(described: Mapping[str, Message], settings: Loading) -> Message:
             )
         if "form" in model and other["form"]["x"].shape != model["form"]["x"].shape:
             raise InputError(f"{first} and {name} hold rows of unlike shapes.")
+    for name in (name for name, site in described.items() if site.get("sheets", ()) is None):
+        if settings.target is None:
+            raise InputError("Name the column to predict with --target.")
+        raise InputError(
+            f"{name} has no column {' or '.join(settings.target)}. If its file has no header, "
+            "it must join with --columns."
+        )
     if "form" in model:
         return dict(model["form"])
     sheets = [{"site": n, "columns": s} for n, site in described.items() for s in site["sheets"]]
@@ -158,6 +169,33 @@ def stand_in(agreement: Message, settings: Loading) -> Dataset:
     }
     labels = labels._replace(y=labels.y.new_zeros(ahead + 2, *labels.y.shape[1:]))
     return Table(columns, Plan(**plan), labels, (np.arange(2), None), window, ahead)
+
+
+def notes_on_targets(data: Dataset, sketches: Mapping[str, Message]) -> Iterator[str]:
+    """What the target was taken to be, and which site may spell its classes otherwise."""
+    if isinstance(data, Table):
+        yield from findings.targets(data.labels)
+        for name in (name for name in data.plan.targets if data.plan.kinds[name] == "words"):
+            used = {site: set(map(fold, own[name]["names"])) for site, own in sketches.items()}
+            yield from findings.unlike_spellings(data.plan.titles[name], used)
+
+
+def notes_on(data: Dataset, summaries: Mapping[str, Message]) -> Iterator[str]:
+    """Which site may spell a category otherwise, or use another unit."""
+    if not isinstance(data, Table):
+        return
+    for name, role in data.plan.inputs.items():
+        title, own = data.plan.titles[name], {k: s["inputs"][name] for k, s in summaries.items()}
+        if role == "category":
+            yield from findings.unlike_spellings(
+                title, {k: set(s["levels"]) for k, s in own.items()}
+            )
+        elif role == "number":
+            # A mean is of the unit only where it stands well clear of zero, as a rate's need not.
+            clear = {
+                k: s for k, s in own.items() if s["mean"][0] ** 2 * s["count"][0] > s["squares"][0]
+            }
+            yield from findings.unlike_scales(title, {k: s["mean"][0] for k, s in clear.items()})
 
 
 def encoded_by(data: Dataset, recipe: Mapping[str, Any] | None) -> Dataset:

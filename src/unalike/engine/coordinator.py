@@ -172,7 +172,9 @@ class Coordinator:
 
     def dispatch(self, clients: Sequence[int]) -> None:
         calls = self.calls(clients, None, model=True)
-        request = Request(task=TRAIN, round=self.round, calls=calls, with_model=True)
+        request = Request(
+            task=TRAIN, round=self.round, calls=calls, with_model=True, models=list(self.models)
+        )
         cast(Asynchronous, self.backend).dispatch(request)
         self.tally.visits.update(clients)
 
@@ -291,6 +293,7 @@ class Coordinator:
             calls=[call for call, gone in zip(calls, lost.tolist(), strict=True) if not gone],
             with_model=model,
             observing=self.observing,
+            models=list(self.models),
         )
         replies = self.backend.exchange(request)
         gone = ids[lost].tolist()

@@ -72,4 +72,5 @@ def _request(
     calls = server.observer().calls(clients, None, model=personal)
     if model is not None:
         calls = [call._replace(message=call.message | {SHARED: model.weights}) for call in calls]
-    return Request(task=SCORE, round=server.round, calls=calls, with_model=personal, observing=True)
+    asked = Request(task=SCORE, round=server.round, calls=calls, models=list(server.models))
+    return replace(asked, with_model=personal, observing=True)

@@ -34,6 +34,7 @@ class Request:
         with_model: Whether each call carries the model that the router chose.
         observing: Whether it is part of an evaluation, which changes no client's state.
         validating: Whether scores are of the validation rows, in place of the test rows.
+        models: The names of the server's models, for any of which an update may be.
     """
 
     task: str
@@ -42,6 +43,7 @@ class Request:
     with_model: bool = False
     observing: bool = False
     validating: bool = False
+    models: Sequence[str] = ()
 
 
 class Backend(Protocol):

@@ -39,12 +39,9 @@ class ByRow:
 class BySite(ByRow):
     """Real sites give only their `digest`. Pooled scores are means of theirs, weighted by rows."""
 
-    def digest(self, evidence: Evidence, fewest: int) -> Evidence:
-        """A site's scores, unless they are of too few rows to leave it."""
+    def digest(self, evidence: Evidence) -> Evidence:
         rows = super().rows(evidence)
-        if rows < max(fewest, 1):
-            return {"rows": 0, "scores": {}}
-        return {"rows": rows, "scores": self.task.scores(evidence)}
+        return {"rows": rows, "scores": self.task.scores(evidence) if rows else {}}
 
     def rows(self, evidence: Evidence) -> int:
         return int(evidence["rows"])

@@ -23,7 +23,7 @@ _QUANTILES = 999
 
 
 class Census:
-    """A site's side. What fewer than `fewest` rows have in common stays out of every answer."""
+    """A site's side. No answer tells how many rows there are of a kind that has under `fewest`."""
 
     QUESTIONS = ("targets", "counts", "histograms")
 
@@ -35,7 +35,7 @@ class Census:
     def targets(self) -> Message:
         """What the classes of numbers, and of rows with several labels, are made from."""
         if self._data.task == "multi-label":
-            return {"totals": self._common((self._rows.y > 0).sum(0).numpy())}
+            return {"totals": np.maximum((self._rows.y > 0).sum(0).numpy(), self._fewest - 1)}
         ordered = self._data.task != "classification"
         return moments(mean_target(self._rows.y)[:, None]) if ordered else {}
 
@@ -46,20 +46,27 @@ class Census:
         # A feature in which only a few rows stand out is given as if none did.
         usual = np.median(next(features.vectors(self._rows, self._schema)), 0)
         odd = sum((x != usual).sum(0) for x in features.vectors(self._rows, self._schema))
-        rare, flat = self._common(np.asarray(odd)) == 0, len(self._rows) * usual.astype(float)
+        rare, flat = odd < self._fewest, len(self._rows) * usual.astype(float)
         sums, squares = (
             np.where(rare, flat, found.sums),
             np.where(rare, flat * usual, found.squares),
         )
-        return {"classes": self._common(classes), "moments": [found.sizes, sums, squares]}
+        blurred = bool(((classes > 0) & (classes < self._fewest)).any())
+        moments = [found.sizes, sums, squares]
+        return {"classes": self._blurred(classes), "blurred": blurred, "moments": moments}
 
     def histograms(self, pooled: Sequence[np.ndarray]) -> Message:
         whole = summaries.Moments(*pooled)
         found = summaries.histograms(self._rows, self._schema, self._owners, whole)
-        return {"bins": self._common(found)}
+        return {"bins": self._blurred(found)}
 
-    def _common(self, counts: np.ndarray) -> np.ndarray:
-        return np.where(counts < self._fewest, 0, counts)
+    def _blurred(self, counts: np.ndarray) -> np.ndarray:
+        """A small count as half of `fewest`. The largest makes up the total, which is known."""
+        told = np.where((counts > 0) & (counts < self._fewest), self._fewest // 2, counts)
+        largest = np.arange(counts.shape[-1]) == counts.argmax(-1)[..., None]
+        return np.asarray(
+            np.maximum(told + largest * (counts - told).sum(-1, keepdims=True), told > 0)
+        )
 
 
 class Summarised(Evidence):
@@ -74,11 +81,8 @@ class Summarised(Evidence):
         self._levels = Levels(data.task, data.classes, self._like)
         answers = ask("counts", {"like": self._like})
         table = np.array([answer["classes"] for answer in answers])
-        if withheld := int(self.sizes.sum() - table.sum()):
-            self.notes.append(f"Sites withheld the classes of {withheld:,} rows, as too rare.")
-        # A site that named no class at all counts as like the rest.
-        silent, shares = ~table.any(1), (table.sum(0) + (not table.any())).astype(float)
-        table[silent] = np.ceil(self.sizes[silent, None] * shares / shares.sum())
+        if blurred := sum(bool(answer["blurred"]) for answer in answers):
+            self.notes.append(f"{blurred} of the sites have rare classes, whose counts are rough.")
         self._held = np.flatnonzero(table.any(0))
         joined = summaries.Moments.join([answer["moments"] for answer in answers])
         vars(self).update(table=table[:, self._held], moments=joined)

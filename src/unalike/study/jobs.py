@@ -43,12 +43,13 @@ def on_ray(cluster: "Cluster", jobs: Sequence[Job], hear: Callable[[int, Any], N
                 running[task.remote(bare, placed[id(job.values["data"])], _read(job.path))] = (
                     position
                 )
-            (done,), _ = ray.wait(list(running))
-            position = running.pop(done)
+            position = running.pop(done := cluster.first(list(running)))
             results[position], news, written = unpack(cluster.get(done))
             _write(jobs[position].path, written)
             for each in news[-1:]:
                 hear(position, each)
+    except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError) as error:
+        raise OSError(f"Ray's workers keep dying, perhaps for lack of memory: {error}") from error
     finally:
         for promise in running:
             ray.cancel(promise, force=True)

@@ -180,6 +180,7 @@ class Run:
             },
             "score": server.setup.task.main_score,
             **{k: scores[k] for k in ("global", "personal", "scored_clients") if k in scores},
+            **({"pooled": "means of the sites' scores"} if server.setup.deployed else {}),
             **({"selected": selected} if selected else {}),
             "privacy": [] if guard is None else [guard.guarantee(server.view(guard), server.round)],
             "reveals": [

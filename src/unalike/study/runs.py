@@ -1,6 +1,7 @@
 """Run an experiment, or go on with one."""
 
 import dataclasses
+import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,15 @@ from unalike.study import code, federations, files, simulation
 from unalike.study.measuring import profile_of
 from unalike.study.placing import SITES, placed
 from unalike.study.results import Callback, Progress, Run
-from unalike.study.run_folder import ENCODING, EXPERIMENT, PROFILE, ROUNDS, STATES, RunFolder
+from unalike.study.run_folder import (
+    ENCODING,
+    EXPERIMENT,
+    PROFILE,
+    ROUNDS,
+    STATES,
+    SUMMARY,
+    RunFolder,
+)
 from unalike.study.settings import FORMAT, RECORD, Experiment, Placing, read_toml
 from unalike.study.simulation import Simulation
 
@@ -123,6 +132,10 @@ def go_on(
         result.history = store.rewind(done)
         store.write_settings(built.settings.values, record_of(built))
         if built.sites is not None:
+            if (store.path / SUMMARY).exists():  # the sites have left, and cannot score again
+                result.summary = json.loads((store.path / SUMMARY).read_bytes())
+                return result
+            built.sites.remember_in(store.path / SITES)
             with built.backend.running():  # the sites first agree to the method
                 built.sites.remember_in(store.path / SITES)
         result._play(progress, callbacks, bare=bare)

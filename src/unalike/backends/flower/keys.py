@@ -43,14 +43,15 @@ class Invitation(NamedTuple):
         return cls(stated["site"], key, stated["certificate"])
 
 
-def invite(folder: Path, names: Sequence[str]) -> list[Path]:
+def invite(folder: Path, names: Sequence[str], *, anew: bool = False) -> list[Path]:
     """Make the coordinator's keys unless the folder has them, and a new key for each site."""
     for name in names:
         _check_name(name)
     known = sites_in(folder) if (folder / SITES).exists() else {}
-    folded = [name.casefold() for name in (*known, *names)]
+    others = (name for name in known if not (anew and name in names))
+    folded = [name.casefold() for name in (*others, *names)]
     for name in (name for name in names if folded.count(name.casefold()) > 1):
-        raise InputError(f"{name} is invited twice. To invite it anew, remove it from {SITES}.")
+        raise InputError(f"{name} is invited twice. To replace its key, add --anew.")
     if len(folded) > MOST_SITES:
         raise InputError(f"There may be {MOST_SITES:,} sites, not {len(folded):,}.")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)

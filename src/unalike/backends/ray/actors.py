@@ -164,8 +164,8 @@ class RayBackend(LocalBackend):
                 actor = self._ray.remote(**cluster.resources)(Actor).remote()
                 self._starting[actor.start.remote(self._placed, cluster.device)] = actor
             if starting := list(self._starting):
-                wait = (len(starting), 0) if self.actors else (1, None)
-                for promise in self._ray.wait(starting, num_returns=wait[0], timeout=wait[1])[0]:
+                started = self._ray.wait(starting, num_returns=len(starting), timeout=0)[0]
+                for promise in started if started or self.actors else [cluster.first(starting)]:
                     self.actors.append(actor := self._starting.pop(promise))
                     try:
                         cluster.get(promise)

@@ -8,7 +8,7 @@ import site
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +19,11 @@ import torch
 
 from unalike.core.errors import InputError, require
 
+log = logging.getLogger("unalike")
+
 # How often a piece of work is given out again after its worker has died.
 RETRIES = 3
+_PATIENCE = 120
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,14 @@ class Cluster:
             return self.ray.put(thing)
         finally:
             self.ray.util.deregister_serializer(torch.Tensor)
+
+    def first(self, promises: Sequence[Any]) -> Any:
+        """The first of these to be ready. If the cluster has no room, it says so."""
+        while not (ready := self.ray.wait(list(promises), timeout=_PATIENCE)[0]):
+            kind = "GPU" if self.device == "cuda" else "CPU"
+            if not self.ray.available_resources().get(kind):
+                log.info("Waiting: every %s of the Ray cluster is in use.", kind)
+        return ready[0]
 
     def get(self, reference: Any) -> Any:
         """The result; or the worker's own error, and not Ray's wrapping of it."""

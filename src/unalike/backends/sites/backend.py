@@ -18,13 +18,14 @@ from unalike.backends import parcels
 from unalike.backends.sites import checks
 from unalike.backends.sites.letters import ABSENT, DECLINED, LATE, Letters, Terms, reason_in
 from unalike.core.assembly import Assembly
+from unalike.core.channels import SIZE
 from unalike.core.errors import InputError
 from unalike.core.message import Message, map_tensors, size
 from unalike.core.model import Model
 from unalike.core.replies import MALFORMED, Replies, Reply
 from unalike.core.setup import Setup
 from unalike.engine import coding, wire
-from unalike.engine.exchange import TRAIN, Call, Request
+from unalike.engine.exchange import COUNT, TRAIN, Call, Request
 from unalike.engine.store import Store
 
 log = logging.getLogger("unalike")
@@ -60,6 +61,7 @@ class SiteBackend:
     Args:
         begin: Called before the first exchange.
         deadline: The seconds that a site has for any one task.
+        sizes: Sites' training rows, as they said at first. Asking again might miss one.
     """
 
     def __init__(
@@ -71,13 +73,14 @@ class SiteBackend:
         *,
         begin: Callable[[], None],
         deadline: float,
+        sizes: Sequence[int],
     ) -> None:
         self._tokens = _Tokens(setup.clients)
         self.store: Store = self._tokens
         self.terms = terms
         self._letters, self._assembly, self._setup = letters, assembly, setup
         self._begin: Callable[[], None] | None = begin
-        self._deadline = deadline
+        self._deadline, self._sizes = deadline, sizes
         self._missed: dict[int, float] = {}
         self._dispatched: dict[int, tuple[Request, Call]] = {}
         self._depth = 0
@@ -97,6 +100,10 @@ class SiteBackend:
             self.store.release()
 
     def exchange(self, request: Request) -> Replies:
+        if request.task == COUNT:
+            sizes = [(c.client, {SIZE.name: self._sizes[c.client]}) for c in request.calls]
+            known = (Reply(client=k, message=m, bytes_up=size(m)) for k, m in sizes)
+            return Replies(known, self._assembly.channels)
         absent = self._absent()
         asked = {self._send(request, c): c for c in request.calls if c.client not in absent}
         found = {c.client: _failed(request, c, ABSENT) for c in request.calls}
@@ -143,7 +150,7 @@ class SiteBackend:
         return found
 
     def _absent(self) -> set[int]:
-        """Sites that are not waited for again. While most are missing, the fault may be here."""
+        """Sites not to wait for again. While half are missing, it may be our fault."""
         absent = {k for k, when in self._missed.items() if self._letters.post.heard(k) < when}
         return absent if 2 * len(absent) < self._setup.clients else set()
 
@@ -171,6 +178,8 @@ class SiteBackend:
             answer = checks.Answer.model_validate(sent)
         except ValidationError:
             return _failed(request, call, MALFORMED)
+        if answer.failure is None and answer.group not in (call.group, *request.models):
+            return _failed(request, call, MALFORMED)
         message = map_tensors(answer.message, lambda value: value.to(self._setup.device))
         if failure := answer.failure or checks.fault_in(
             message, call, request, self._assembly, self._setup
@@ -180,7 +189,7 @@ class SiteBackend:
             if tokens and not request.observing:
                 put(call.client, {scope: {"token": token} for scope, token in tokens.items()})
         reply = _failed(request, call, None)
-        reply.message, reply.flops = message, answer.flops
+        reply.message, reply.group, reply.flops = message, answer.group, answer.flops
         reply.bytes_up = wire.traffic(message) if request.task == TRAIN else size(message)
         return reply
 

@@ -12,13 +12,14 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from torch import Tensor
 
 from unalike.core.assembly import Assembly
-from unalike.core.channels import LOSS, SIZE, WEIGHT, WEIGHTS
+from unalike.core.channels import LOSS, WEIGHT, WEIGHTS
 from unalike.core.message import Message
 from unalike.core.params import LARGEST, Params
+from unalike.core.part import Router
 from unalike.core.replies import MALFORMED, NOT_FINITE, Reply
 from unalike.core.setup import Setup
 from unalike.engine import coding, wire
-from unalike.engine.exchange import COUNT, PERSONAL, SCORE, SHARED, TRAIN, Call, Request
+from unalike.engine.exchange import PERSONAL, SCORE, SHARED, TRAIN, Call, Request
 
 TOKEN = re.compile("[0-9a-f]{32}")
 _Count = Annotated[int, Field(ge=0, le=10**12)]
@@ -31,6 +32,7 @@ class Answer(BaseModel):
 
     model_config = ConfigDict(strict=True)
     message: dict[str, Any]
+    group: str
     failure: Annotated[str, Field(pattern=r"^[ -~]{1,200}$")] | None
     flops: _Amount
     kept: _Tokens
@@ -44,7 +46,6 @@ class _Scores(BaseModel):
 
 
 _WEIGHT = TypeAdapter[float](Annotated[float, Field(strict=True, ge=0, le=1e12)])
-_SIZE = TypeAdapter[int](Annotated[_Count, Field(strict=True)])
 
 
 def fault_in(
@@ -62,9 +63,7 @@ def fault_in(
         if not request.observing:
             coding.decode_upload(decoded, assembly)
         _WEIGHT.validate_python(decoded.get(WEIGHT.name, 1.0))
-        if request.task == COUNT:
-            _SIZE.validate_python(decoded[SIZE.name])
-        if not all(_fits(name, decoded[name], call, request, assembly) for name in decoded):
+        if not all(_fits(name, decoded[name], call, request, assembly, setup) for name in decoded):
             return MALFORMED
         return None if _is_finite(decoded) else NOT_FINITE
     except Exception:  # whatever a payload from outside can cause
@@ -89,7 +88,9 @@ def drop_odd(replies: Sequence[Reply], assembly: Assembly, *, trained: bool) -> 
                 reply.failure, reply.message = MALFORMED, {}
 
 
-def _fits(name: str, payload: Any, call: Call, request: Request, assembly: Assembly) -> bool:
+def _fits(
+    name: str, payload: Any, call: Call, request: Request, assembly: Assembly, setup: Setup
+) -> bool:
     if not (assembly.channels[name].summed or name in WEIGHTS):
         return True
     if not isinstance(payload, Params) or not all(isinstance(v, Tensor) for v in payload.values()):
@@ -97,6 +98,8 @@ def _fits(name: str, payload: Any, call: Call, request: Request, assembly: Assem
     if name == LOSS.name:
         return {key: value.shape for key, value in payload.items()} == {"loss": ()}
     sent = call.message.get(name)
+    if type(assembly.router) is Router and len(setup.models) == 1:
+        sent = setup.model.weights  # also where the download was encoded
     if request.task != TRAIN or name not in WEIGHTS or not isinstance(sent, Params):
         return True
     return all(

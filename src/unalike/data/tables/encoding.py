@@ -59,9 +59,15 @@ def summarise(
 
 
 def moments(values: np.ndarray, fewest: int = 0) -> Message:
-    """Of a matrix with NaN for missing values, for each column that has at least `fewest`."""
+    """Of a matrix with NaN for missing values, for each of its columns.
+
+    Fewer than `fewest` values count as missing; so few that differ from all the rest, as like them.
+    """
     present = ~np.isnan(values)
     present &= np.count_nonzero(present, axis=0) >= fewest
+    if fewest > 1:
+        usual = np.ma.median(np.ma.array(values, mask=~present), 0).filled(0)
+        values = np.where((present & (values != usual)).sum(0) < fewest, usual, values)
     count = np.count_nonzero(present, axis=0)
     mean = np.where(present, values, 0).sum(0) / np.maximum(count, 1)
     squares = np.square(np.where(present, values - mean, 0)).sum(0)

@@ -34,11 +34,7 @@ def findings(
         sheet, position = locate(sheets, row)
         return f"{sheet.name}, row {sheet.rows[position]}"
 
-    for title, classes in labels.targets.items() if labels.task != "multi-label" else ():
-        what = f"{len(classes)} classes ({_listed(classes)})" if classes else "a number"
-        yield f"Target: {title}, {what}."
-    if labels.task == "multi-label":
-        yield f"Target: {len(labels.targets)} labels ({_listed(list(labels.targets))})."
+    yield from targets(labels)
     for role, heading in _PLURALS.items():
         if titles := [plan.titles[name] for name, r in plan.inputs.items() if r == role]:
             yield f"{heading}: {_listed(titles)}."
@@ -48,9 +44,11 @@ def findings(
         sites = {site: own for site, rows in spans if not (own := column[rows]).missing.all()}
         if column.kind == "words" and plan.inputs.get(name) != "text":
             yield from _words_among_numbers(title, column)
-            yield from _unlike_spellings(title, sites)
-        elif column.kind == "number":
-            yield from _unlike_scales(title, sites)
+            used = {site: _spellings(own) for site, own in sites.items()} if len(sites) > 1 else {}
+            yield from unlike_spellings(title, used)
+        elif column.kind == "number" and len(sites) > 1:
+            medians = {site: np.median(own.values[~own.missing]) for site, own in sites.items()}
+            yield from unlike_scales(title, medians)
     gaps = {plan.titles[name]: int(columns[name].missing.sum()) for name in plan.inputs}
     if counted := [f"{t} ({n:,})" for t, n in sorted(gaps.items(), key=lambda g: -g[1]) if n]:
         yield f"Missing values: {_listed(counted)}."
@@ -76,6 +74,14 @@ def findings(
         yield f"Far outliers, which are kept: {_listed(far, 3)}."
 
 
+def targets(labels: Labels) -> Iterator[str]:
+    for title, classes in labels.targets.items() if labels.task != "multi-label" else ():
+        what = f"{len(classes)} classes ({_listed(classes)})" if classes else "a number"
+        yield f"Target: {title}, {what}."
+    if labels.task == "multi-label":
+        yield f"Target: {len(labels.targets)} labels ({_listed(list(labels.targets))})."
+
+
 def _words_among_numbers(title: str, column: Column) -> Iterator[str]:
     levels = column.levels[:1000]
     numeric = are_numbers(levels)
@@ -84,13 +90,13 @@ def _words_among_numbers(title: str, column: Column) -> Iterator[str]:
         yield f"{title} is taken as categories, since it has {word[:40]!r} among its numbers."
 
 
-def _unlike_spellings(title: str, sites: Mapping[str, Column]) -> Iterator[str]:
-    if len(sites) < 2:
+def _spellings(column: Column) -> set[str]:
+    return {fold(column.levels[k]) for k in np.unique(column.values[~column.missing])}
+
+
+def unlike_spellings(title: str, used: Mapping[str, set[str]]) -> Iterator[str]:
+    if sum(map(bool, used.values())) < 2:
         return
-    used = {
-        site: {fold(own.levels[k]) for k in np.unique(own.values[~own.missing])}
-        for site, own in sites.items()
-    }
     holders = Counter(word for words in used.values() for word in words)
     alone = [
         s for s, words in used.items() if len(words) > 1 and all(holders[w] == 1 for w in words)
@@ -102,10 +108,9 @@ def _unlike_spellings(title: str, sites: Mapping[str, Column]) -> Iterator[str]:
         )
 
 
-def _unlike_scales(title: str, sites: Mapping[str, Column]) -> Iterator[str]:
-    if len(sites) < 2:
+def unlike_scales(title: str, medians: Mapping[str, float]) -> Iterator[str]:
+    if len(medians) < 2:
         return
-    medians = {site: np.median(own.values[~own.missing]) for site, own in sites.items()}
     low, high = (pick(medians, key=medians.__getitem__) for pick in (min, max))
     if 0 < _UNLIKE * medians[low] <= medians[high]:
         yield (

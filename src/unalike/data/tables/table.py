@@ -73,6 +73,8 @@ class Table(Dataset):
         """What a site that trains on these examples contributes to the encoding."""
         last = self._rows[0][examples] + max(self._window - 1, 0)
         y = self.train.y[examples].double().reshape(len(examples), -1).numpy()
+        if self.task != "regression":  # classes need no scale
+            y = y * [not classes for classes in self.labels.targets.values()]
         inputs = encodings.summarise(self.columns, self.plan.inputs, last, fewest)
         return {"inputs": inputs, "targets": encodings.moments(y, fewest)}
 

@@ -80,7 +80,9 @@ class RealArrivals(Arrivals):
 
     def refill(self) -> None:
         server = self._server
-        idle = server.select(server.setup.cohort - len(self), busy=server.under_way)
+        # A site that fails at once would otherwise use up the round.
+        resting = server.memory.get("failed", ()) if len(self) else ()
+        idle = server.select(server.setup.cohort - len(self), busy={*server.under_way, *resting})
         server.dispatch(idle)
         shape = server.model.architecture
         for client in idle:
@@ -91,6 +93,8 @@ class RealArrivals(Arrivals):
         server = self._server
         reply = server.arrival()
         sent = server.state["dispatched"].pop(reply.client)
+        if reply.failure is not None:
+            server.memory.setdefault("failed", set()).add(reply.client)
         server.wait_until(sent["at"] + reply.seconds)
         server.accept(server.replies([reply]))
         change = reply.message.get(BUFFERS.name)

@@ -45,6 +45,10 @@ def training(assembly: Assembly) -> list[str]:
 def check_rows(federation: Federation, allowed: Collection[str]) -> None:
     if len(federation.train.rows) < fewest(allowed):
         raise Withheld(f"It would train on fewer than {FEWEST} rows. To agree, add --allow rare.")
+    # Summaries with and without these rows would tell what they are.
+    for held in (federation.test, federation.validation):
+        if held is not None and 0 < len(held.rows) < fewest(allowed):
+            raise Withheld(f"It would hold out under {FEWEST} rows. To agree, add --allow rare.")
 
 
 def check_method(assembly: Assembly, federation: Federation, allowed: Collection[str]) -> None:

@@ -41,6 +41,10 @@ _MOST_ROWS = 10**9
 _GLANCE, _REMINDER, _FAREWELL = 0.2, 30.0, 5.0
 
 
+class _Mended(Exception):
+    """A site that declined has joined again, perhaps with another file or with consent."""
+
+
 class Consortium(Deployment):
     """What all sites have answered is remembered, so that a run resumes without asking again."""
 
@@ -49,6 +53,7 @@ class Consortium(Deployment):
         self._reading = {k: v for k, v in settings.given.items() if k in terms.READING and v}
         self._known: dict[str, Any] = {"run": secrets.token_hex(16), "sites": list(post.names)}
         self._terms: dict[Federation, dict[str, Any]] = {}
+        self._settled = False
         self._limit(0)
 
     def remember_in(self, path: Path) -> None:
@@ -59,7 +64,7 @@ class Consortium(Deployment):
             known = unpack(path.read_bytes())
             if known["sites"] != self._known["sites"]:
                 raise InputError(f"The run began with other sites: {', '.join(known['sites'])}.")
-            self._known = known
+            self._known, self._settled = known, True
 
     def federation(self, settings: Experiment, device: torch.device) -> Federation:
         seed = settings.seed if settings.split_seed is None else settings.split_seed
@@ -87,7 +92,13 @@ class Consortium(Deployment):
 
         deadline = self._placing.deadline or DEADLINE
         return SiteBackend(
-            self._letters, stated, worker.assembly, worker.setup, begin=begin, deadline=deadline
+            self._letters,
+            stated,
+            worker.assembly,
+            worker.setup,
+            begin=begin,
+            deadline=deadline,
+            sizes=worker.federation.train.sizes.tolist(),
         )
 
     def evidence(self) -> Summarised:
@@ -124,17 +135,30 @@ class Consortium(Deployment):
             sketches = self._ask({"ask": "classes", "plan": plan}, stated)
             agreement = apart.agreement_on(plan, sketches, settings)
             data = apart.stand_in(agreement, settings)
+            named = dict(zip(self._post.names, sketches, strict=True))
+            data.notes = (*plan.get("notes", ()), *apart.notes_on_targets(data, named))
         data.file_checksums, data.origin = stated["checksums"], self._reading
-        data.notes = tuple(plan.get("notes", ()))
         return data, stated | {"agreement": agreement}
 
     def _split(self, split: Mapping[str, Any]) -> tuple[Federation, dict[str, Any]]:
         """A federation of blank rows with the sites' sizes and encoding, and the terms for it."""
+        while True:
+            try:
+                made = self._summarised(split)
+            except _Mended:
+                self._known = {key: self._known[key] for key in ("run", "sites")}
+                vars(self).pop("_agreed", None)
+            else:
+                self._settled = True
+                return made
+
+    def _summarised(self, split: Mapping[str, Any]) -> tuple[Federation, dict[str, Any]]:
         data, stated = self._agreed
         answers = self._ask({"ask": "summarise"}, stated := stated | {"split": dict(split)})
         with _from_sites():
             summaries = [answer["summary"] for answer in answers]
             recipe = data.recipe(summaries) if isinstance(data, Table) else None
+            notes = apart.notes_on(data, dict(zip(self._post.names, summaries, strict=True)))
             sizes = np.array([answer["sizes"] for answer in answers], np.int64).T
             if sizes.min() < 0 or not 0 < sizes[1].min() <= sizes.sum(1).max() <= _MOST_ROWS:
                 raise ValueError("impossible numbers of rows")
@@ -148,7 +172,7 @@ class Consortium(Deployment):
             train=train,
             test=test,
             names=tuple(self._post.names),
-            notes=data.notes,
+            notes=(*data.notes, *notes),
         )
         return made, stated | {"recipe": recipe}
 
@@ -166,6 +190,10 @@ class Consortium(Deployment):
         began = reminded = time.monotonic()
         while missing := [name for site, name in enumerate(names) if site not in answers]:
             for site in [k for k, when in declined.items() if self._post.joined(k) > when]:
+                if declined[site] > -math.inf and not self._settled:
+                    for number in asked:
+                        self._letters.withdraw(number)
+                    raise _Mended
                 asked[self._letters.send(site, letter, stated, math.inf)] = site
                 del declined[site]
             if found := asked and self._letters.next(asked, time.monotonic() + _GLANCE):

@@ -123,14 +123,14 @@ class Site:
             self._memories = now, {}
         state = {scope: vault.get(token, device) for scope, token in letter["state"].items()}
         loan = worker.store = Loan({number: state}, self._memories[1])
-        answer: Message = {"message": {}, "failure": None, "flops": 0.0}
+        answer: Message = {"message": {}, "group": group, "failure": None, "flops": 0.0}
         with backend.running():
             if request.task == DELIVER:
                 self._write_model(built, worker, request)
             else:
                 (reply,) = worker.answer(request, [call])
                 sent = self._digests(reply.message, request) if request.task == SCORE else None
-                answer = {"message": reply.message if sent is None else sent}
+                answer = {"message": reply.message if sent is None else sent, "group": reply.group}
                 answer |= {"failure": reply.failure, "flops": float(reply.flops)}
         for name, changed in (("kept", loan.kept), ("held", loan.held)):
             answer[name] = {scope: vault.put(v) for scope, v in changed.get(number, {}).items()}
@@ -141,7 +141,7 @@ class Site:
             own = evidence.get(PERSONAL, evidence.get(SHARED))
             self._scored = (self._digest, request.round), own
         judge = BySite(self._built.server.setup.task)
-        return {name: judge.digest(each, self._fewest) for name, each in evidence.items()}
+        return {name: judge.digest(each) for name, each in evidence.items()}
 
     def _keep(self, round: int) -> Message:
         """Keep the last evaluation's evidence, for `_gain`."""
@@ -152,8 +152,7 @@ class Site:
     def _gain(self, tokens: list[list[str]]) -> Message:
         vault, task = Vault(self._folder / "evidence"), self._built.server.setup.task
         pairs = [(vault.get(alone), vault.get(federated)) for alone, federated in tokens]
-        enough = len(self._federation.test.rows) >= self._fewest
-        return gains.gain(task, self._federation, self._number, pairs if enough else [])
+        return gains.gain(task, self._federation, self._number, pairs)
 
     def _end(self) -> Message:
         Vault(self._folder / "evidence").keep_only(())
@@ -171,9 +170,7 @@ class Site:
         store.write_settings(built.settings.values | own, {"objects": ["data"]})
         files.write(folder / run_folder.ENCODING, files.as_json(runs.encoding_of(built)))
         store.write_model(model.to_module())
-        scores = (
-            BySite(setup.task).digest(self._scored[1], 1)["scores"] if self._scored[1] else None
-        )
+        scores = BySite(setup.task).digest(self._scored[1])["scores"] if self._scored[1] else None
         summary = {"format": FORMAT, "method": built.settings.method, "rounds": request.round}
         files.write(folder / run_folder.SUMMARY, files.as_json(summary | {"personal": scores}))
         self.folders.append(folder)
