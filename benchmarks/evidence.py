@@ -27,6 +27,8 @@ writes this page from the files in `benchmarks/scenarios/`.
 **Tuning.** A method and its baseline get the same number of trials, judged on a fifth of the first
 seed's training rows. From the defaults, a trial scales `lr`, or one option that the method declares
 as tuned, by 3 or 1/3, and the change stays if it scores better. When none does, the step shrinks.
+Two defaults were set with scores on these test rows in view, which may flatter them: the warm-up of
+`feddiv`, and the `server_lr` of `fed-zdas`.
 
 **Scores** are on test rows: the mean ± deviation of {SEEDS} seeds. Under a seed all methods get the
 same split, initial weights, batches and cohorts. Data with no test split of its own is split once

@@ -21,6 +21,8 @@ TaskName = Literal[
 
 # The flags that `compare` takes several times, to vary them.
 REPEATABLE = ("method", "skew", "clients", "fleet", "cohort", "epochs", "batch_size", "lr")
+# The settings that may differ from one file to the next.
+OF_ONE_FILE = ("columns", "encoding", "sheet", "decimal", "date_order")
 
 
 def setting(default: Any, help: str) -> Any:

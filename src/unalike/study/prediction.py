@@ -16,7 +16,7 @@ from unalike.core.errors import InputError, unknown
 from unalike.core.method import Method
 from unalike.core.model import Model
 from unalike.core.rows import Rows, Schema, Target
-from unalike.core.settings import Loading
+from unalike.core.settings import OF_ONE_FILE, Loading
 from unalike.data.unseen import read_unseen
 from unalike.models.choice import task_for
 from unalike.models.structured import Several
@@ -27,8 +27,6 @@ from unalike.study.run_folder import CLIENTS, ENCODING, EXPERIMENT, MODEL, SUMMA
 from unalike.study.runs import require_again
 from unalike.study.settings import Experiment
 
-# The settings that may differ from one file to the next; the last two default to the run's.
-READING = ("columns", "encoding", "sheet", "decimal", "date_order")
 # With more classes, only the predicted one's probability is given.
 _CLASSES_SHOWN = 20
 
@@ -53,8 +51,8 @@ def predict(
     store = RunFolder.open(Path(folder))
     if not (store.path / SUMMARY).exists():
         raise InputError(f"{store.path} is unfinished. Finish it: unalike resume {store.path}")
-    for key in reading.keys() - set(READING):
-        raise unknown("setting", key, READING)
+    for key in reading.keys() - set(OF_ONE_FILE):
+        raise unknown("setting", key, OF_ONE_FILE)
     stored, record = store.read_settings()
     given = {"method": method or "", **({} if model is None else {"model": model})}
     needed = {"objects": [key for key in record.get("objects", ()) if key == "model"]}
@@ -62,7 +60,7 @@ def predict(
     saved = json.loads((store.path / ENCODING).read_bytes())
     schema = _schema(saved["schema"])
     names = federations.names_of(data)
-    usual = {key: stored.get(key) for key in READING[-2:]}
+    usual = {key: stored.get(key) for key in ("decimal", "date_order")}
     stated = {key: value for key, value in reading.items() if value is not None}
     settings = Loading.of(usual | stated | {"data": names})
     shown, source = read_unseen(settings, None if names else data, saved["reader"], schema)

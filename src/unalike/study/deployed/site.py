@@ -17,7 +17,7 @@ from unalike.core.client import Scopes
 from unalike.core.errors import InputError
 from unalike.core.message import Message, map_tensors, pack, unpack
 from unalike.core.rows import Rows
-from unalike.core.settings import Loading
+from unalike.core.settings import OF_ONE_FILE, Loading
 from unalike.data import apart
 from unalike.data.dataset import Dataset
 from unalike.data.federation import Federation
@@ -183,7 +183,7 @@ class Site:
     def _holding(self) -> apart.Holding:
         def read() -> apart.Holding:
             self._tell(consent.describing(self._allowed))
-            own = {k: v for k, v in self._own.items() if k in ("data", *terms.OWN_READING) and v}
+            own = {k: v for k, v in self._own.items() if k in ("data", *OF_ONE_FILE) and v}
             sent = {k: v for k, v in self._terms["reading"].items() if k in terms.READING}
             return apart.Holding(Loading.of(sent | own), self._fewest)
 

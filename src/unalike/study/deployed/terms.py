@@ -9,8 +9,6 @@ from unalike.study import code
 from unalike.study.settings import Experiment
 
 PROTOCOL = 1
-# What a site may say otherwise, of its own files.
-OWN_READING = ("columns", "encoding", "sheet", "decimal", "date_order")
 READING = tuple(key for key in Loading.model_fields if key not in ("data", "client_column"))
 CODE = ("model", "method", "loss", "score")
 _STEPS = ("epochs", "batch_size", "lr", "optimizer", "schedule", "augment")
