@@ -39,7 +39,7 @@ with its 95% t interval, which is not corrected for the number of methods.
 |---|---|
 | helps | the interval is above zero, against every baseline |
 | does not help here | it rules out a gain of one point, or 1% of an error; or a seed failed |
-| can't tell | neither |
+| can't tell | neither: it is not shown to help here, and three seeds do not rule that out |
 """
 _NEGLIGIBLE = 0.01
 
