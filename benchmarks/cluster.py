@@ -3,7 +3,7 @@
     python benchmarks/cluster.py [WORKLOAD ...]
 
 A round on one actor is taken apart into the actor's work on its stacks, and the rest. What the
-driver does for each actor that it calls is timed on rounds of one-row clients.
+driver does for each actor that it calls is timed on rounds of one client with one row.
 """
 
 import statistics
