@@ -50,13 +50,16 @@ def test_a_silent_site_hits_the_deadline_once_and_counts_again_when_it_is_back()
     silent = tampered(sites[0].answer, lambda _, round: round == 2 and woken.wait(60))
 
     def wake(record, run):
+        if record["round"] == 1:  # which is slow, as sites warm up
+            assert run._built.backend._deadline == 99
+            run._built.backend._deadline = 5
         if record["round"] == 3:
             post, asleep = run._built.sites._post, time.monotonic()
             woken.set()
             until(lambda: post.heard(0) > asleep)
 
     with in_threads((sites[0], silent), *sites[1:]) as placing:
-        run = ua.run(**placing, **SETTINGS | {"rounds": 4}, deadline=5, callbacks=[wake])
+        run = ua.run(**placing, **SETTINGS | {"rounds": 4}, deadline=99, callbacks=[wake])
     assert dropped(run) == [[], [LATE], [ABSENT], []]
     assert [record.get("scored_clients") for record in run.history] == [None, 3, 3, None]
 

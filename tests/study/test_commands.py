@@ -33,7 +33,7 @@ def test_the_demo():
     assert result.status == 0
     assert all(word in result.out for word in ("label", "scaffold", "centralized (reference)"))
     assert "demo/report.html" in result.out
-    assert Path("demo/report.html").stat().st_size > 10_000
+    assert Path("demo/report.html").read_text().count("<svg") >= 5
 
 
 def test_the_first_run_of_the_readme_begins_to_learn_and_loads_into_plain_torch(large):
