@@ -22,7 +22,7 @@ HEAD = f"""# Evidence
 
 Each method is tried on real data with the difficulty that it was made for. The scenarios are small,
 so a verdict holds for its scenario, and is no ranking. `python benchmarks/evidence.py --write`
-writes this page from the files in `benchmarks/scenarios/`.
+writes this page from the files in `benchmarks/scenarios/`, in about 17 minutes of one core.
 
 **Tuning.** A method and its baseline get the same number of trials, judged on a fifth of the first
 seed's training rows. From the defaults, a trial scales `lr`, or one option that the method declares

@@ -27,7 +27,7 @@ ENCODING = "encoding.json"
 SELECTED = "selected.safetensors"
 CHECKPOINT, STATES = "checkpoint/state.safetensors", "checkpoint/clients.sqlite"
 
-# A checkpoint is due after this many times what the last one took, which keeps them near 3%.
+# A checkpoint is due once the run has lasted this many times what all would then have taken.
 _PATIENCE = 30
 _FIRST_COST = 0.02
 
@@ -35,7 +35,8 @@ _FIRST_COST = 0.02
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._due = time.perf_counter() + _PATIENCE * _FIRST_COST
+        self._opened, self._spent = time.perf_counter(), 0.0
+        self._due = self._opened + _PATIENCE * _FIRST_COST
 
     @classmethod
     def create(
@@ -111,8 +112,8 @@ class RunFolder:
         with (self.path / ROUNDS).open("ab") as file:
             os.fsync(file.fileno())
         files.write(self.path / CHECKPOINT, pack({"format": FORMAT, **snapshot()}))
-        ended = time.perf_counter()
-        self._due = ended + _PATIENCE * (ended - began)
+        self._spent += (taken := time.perf_counter() - began)
+        self._due = self._opened + _PATIENCE * (self._spent + taken)
 
     def write_model(self, module: nn.Module, name: str = MODEL) -> None:
         # Copies, so that tied weights are stored under each of their names.
