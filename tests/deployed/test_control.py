@@ -8,7 +8,7 @@ from sites import SETTINGS, directly, hospitals, site
 
 import unalike as ua
 from unalike.core.message import map_tensors, pack, unpack
-from unalike.study.deployed import terms
+from unalike.study.code import SETTINGS as CODE_SETTINGS
 
 pytestmark = pytest.mark.usefixtures("here")
 MODEL = """
@@ -145,7 +145,7 @@ def test_code_runs_only_if_the_site_names_that_very_file():
         )
 
 
-@pytest.mark.parametrize("key", terms.CODE)
+@pytest.mark.parametrize("key", CODE_SETTINGS)
 def test_a_coordinator_cannot_make_it_run_a_file(key):
     Path("lying.py").write_text(MODEL)
     one = site(hospitals()[0])

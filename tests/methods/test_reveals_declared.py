@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from unalike.core.assembly import channels_in_use
+from unalike.core.channels import FEWEST
 from unalike.methods import fedmix, fl_gan, fraug
 from unalike.methods.noise.safe import _k_means
-from unalike.study.deployed.consent import FEWEST
 
 
 def revealed(method):

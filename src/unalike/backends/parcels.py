@@ -1,10 +1,8 @@
-"""Requests and replies as trees of plain values, for clients that run in another process."""
+"""Requests as trees of plain values, for clients that run in another process."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unalike.core.replies import Reply
 from unalike.engine.exchange import Call, Request
 
 
@@ -15,7 +13,3 @@ def heading(request: Request) -> dict[str, Any]:
 
 def request_of(heading: Mapping[str, Any], calls: Sequence[Call]) -> Request:
     return Request(**heading, calls=calls)
-
-
-def fields_of(reply: Reply) -> dict[str, Any]:
-    return {field.name: getattr(reply, field.name) for field in dataclasses.fields(reply)}

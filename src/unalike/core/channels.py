@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+FEWEST = 5
+"""Without consent, nothing that leaves a site is about fewer rows than this."""
+
 
 @dataclass(frozen=True)
 class Channel:

@@ -1,8 +1,8 @@
 """What comes back from an exchange."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +46,10 @@ class Reply:
     def having(self, **payloads: object) -> "Reply":
         """The same reply with these payloads in place of its own."""
         return replace(self, message=self.message | payloads)
+
+    def plain(self) -> dict[str, Any]:
+        """Its fields by name, from which `Reply(**plain)` makes it again."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
 
 class Sum(NamedTuple):

@@ -102,7 +102,12 @@ class Trainer:
             verdict = probe(job, self._setup)
             if verdict.settled:
                 self._verdicts[program] = verdict
-                if verdict.obstacle is not None and verdict.obstacle not in self.obstacles:
-                    self.obstacles.append(verdict.obstacle)
-                    log.warning("Clients train one at a time, because %s.", verdict.obstacle)
+                if verdict.obstacle is not None:
+                    self.report(verdict.obstacle)
             return verdict
+
+    def report(self, obstacle: str) -> None:
+        """Note why clients cannot be stacked, and say so once. The caller keeps threads apart."""
+        if obstacle not in self.obstacles:
+            self.obstacles.append(obstacle)
+            log.warning("Clients train one at a time, because %s.", obstacle)

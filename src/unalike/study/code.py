@@ -10,6 +10,9 @@ from typing import Any
 from unalike.core import spec
 from unalike.core.errors import InputError, unknown
 
+SETTINGS = ("model", "method", "loss", "score")
+"""The settings that may name code."""
+
 
 def names_code(specs: Iterable[str]) -> bool:
     return any(term.is_code for text in specs for term in spec.parse(text))

@@ -31,7 +31,6 @@ log = logging.getLogger("unalike")
 ANYWHERE = Path("runs")
 """As `out`: where the experiment's file says, or else a new folder under `runs/`."""
 
-_CODE_SETTINGS = ("model", "method", "loss", "score")
 _FREE_ON_RESUME = ("rounds", "workers", "device", *Placing.model_fields)
 
 
@@ -178,7 +177,7 @@ def require_again(
     for key in record.get("objects", ()):
         if key not in given:
             raise InputError(f"The {key} of {path} was given in Python. Pass it again as {key}=.")
-    for key in _CODE_SETTINGS:
+    for key in code.SETTINGS:
         specs = _texts_in(stored.get(key))
         if key not in given and code.names_code(specs):
             flags = " ".join(f"--{key} {text}" for text in specs)

@@ -50,7 +50,7 @@ class Actor:
         order = [call.client for call in request.calls]
         replies = wire.join((self._backend.run(request, s) for s in stacks), order, worker.assembly)
         answer = {
-            "replies": [parcels.fields_of(reply) for reply in (*replies, *replies.failed)],
+            "replies": [reply.plain() for reply in (*replies, *replies.failed)],
             "sums": [[*key, *made] for key, made in replies.sums.items()],
             "kept": loan.kept,
             "held": loan.held,
@@ -192,10 +192,8 @@ class RayBackend(LocalBackend):
             self.store.hold(client, changed)
         for client, memories in answer["memories"].items():
             self.store.memories(client).update(memories)
-        known = self.worker.trainer.obstacles
-        for obstacle in (each for each in answer["obstacles"] if each not in known):
-            known.append(obstacle)
-            log.warning("Clients train one at a time, because %s.", obstacle)
+        for obstacle in answer["obstacles"]:
+            self.worker.trainer.report(obstacle)
         sums = {(group, channel): Sum(*made) for group, channel, *made in answer["sums"]}
         return Replies((Reply(**each) for each in answer["replies"]), self._assembly.channels, sums)
 

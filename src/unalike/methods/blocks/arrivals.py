@@ -1,6 +1,5 @@
 """Clients that train at their own pace, and whose replies arrive in simulated time."""
 
-import dataclasses
 from typing import Any
 
 from unalike.core.channels import BUFFERS
@@ -55,8 +54,8 @@ class Arrivals:
         replies = self._server.train(sorted(self._put_off), wait=False)
         for reply in sorted([*replies, *replies.failed], key=lambda reply: reply.client):
             reply = self._shifted(reply, 1)
-            fields = {field.name: getattr(reply, field.name) for field in dataclasses.fields(reply)}
-            self._sent.append({"due": self._put_off[reply.client] + reply.seconds, "reply": fields})
+            due = self._put_off[reply.client] + reply.seconds
+            self._sent.append({"due": due, "reply": reply.plain()})
         self._put_off, self._earliest = {}, float("inf")
 
     def _shifted(self, reply: Reply, sign: int) -> Reply:

@@ -8,9 +8,6 @@ from torch import Tensor
 
 from unalike.core.client import Client
 
-FEWEST_ROWS = 5
-"""A site takes a statistic of this many rows to hide each of them, and sends it unasked."""
-
 
 def class_counts(client: Client) -> Tensor:
     """How many of the client's training rows are of each class."""

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from unalike.core.channels import Channel
+from unalike.core.channels import FEWEST, Channel
 from unalike.core.client import Client
 from unalike.core.method import Method, method
 from unalike.core.options import Count, NonNegative, Positive, PositiveShare
 from unalike.core.part import task
 from unalike.core.server import Server
-from unalike.methods.blocks.classes import FEWEST_ROWS, class_means
+from unalike.methods.blocks.classes import class_means
 from unalike.methods.blocks.detectors import outlying
 from unalike.methods.blocks.embedding import Encoder
 from unalike.methods.blocks.handouts import insist
@@ -98,7 +98,7 @@ class Suspension(Screening):
 
 def _k_means(points: Tensor, count: int, draw: np.random.Generator) -> list[Tensor]:
     """The points of each cluster that is large enough for its centre to hide them."""
-    count = max(1, min(count, len(points) // FEWEST_ROWS))
+    count = max(1, min(count, len(points) // FEWEST))
     centres = points[draw.permutation(len(points))[:count].tolist()]
     for _ in range(_LLOYD_STEPS):
         owners = torch.cdist(points, centres).argmin(1)
@@ -106,7 +106,7 @@ def _k_means(points: Tensor, count: int, draw: np.random.Generator) -> list[Tens
         if torch.equal(before, centres):
             break
     clusters = (points[owners == k] for k in range(count))
-    return [members for members in clusters if len(members) >= FEWEST_ROWS]
+    return [members for members in clusters if len(members) >= FEWEST]
 
 
 @method(

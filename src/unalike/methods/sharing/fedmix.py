@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from unalike.core import needs
-from unalike.core.channels import Channel
+from unalike.core.channels import FEWEST, Channel
 from unalike.core.client import Client
 from unalike.core.method import Method, method
 from unalike.core.options import BelowOne, Count
@@ -16,7 +16,6 @@ from unalike.core.params import Params
 from unalike.core.part import Part, task
 from unalike.core.server import Server
 from unalike.core.training import Step
-from unalike.methods.blocks.classes import FEWEST_ROWS
 from unalike.methods.blocks.distillation import soft_cross_entropy
 from unalike.methods.blocks.generators import one_hot
 from unalike.methods.blocks.handouts import Handout, collect, joined
@@ -125,5 +124,5 @@ def fedmix(
     """
     if kind == "local":
         return Method(LocalMixup(lam=lam))
-    part = MeanMixup if group >= FEWEST_ROWS else SmallMeanMixup
+    part = MeanMixup if group >= FEWEST else SmallMeanMixup
     return Method(part(lam=lam, group=group, pool=pool, naive=kind == "naive"))

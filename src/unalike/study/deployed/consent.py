@@ -5,12 +5,11 @@ from collections.abc import Collection
 import numpy as np
 
 from unalike.core.assembly import Assembly
+from unalike.core.channels import FEWEST
 from unalike.core.errors import InputError
 from unalike.data.federation import Federation
 
 ROWS, RARE = "rows", "rare"
-# Without consent, nothing that leaves is about fewer rows than this.
-FEWEST = 5
 
 
 class Withheld(InputError):

@@ -10,22 +10,21 @@ from unalike.study.settings import Experiment
 
 PROTOCOL = 1
 READING = tuple(key for key in Loading.model_fields if key not in ("data", "client_column"))
-CODE = ("model", "method", "loss", "score")
 _STEPS = ("epochs", "batch_size", "lr", "optimizer", "schedule", "augment")
-TRAINING = (*CODE, *_STEPS, "rounds", "cohort", "seed")
+TRAINING = (*code.SETTINGS, *_STEPS, "rounds", "cohort", "seed")
 
 
 def training(settings: Experiment) -> dict[str, Any]:
     """The settings as sites get them. Of code they get only the hash."""
     stated = {key: value for key, value in settings.values.items() if key in TRAINING}
-    hashed = [key for key in CODE if code.names_code(_specs(stated.get(key)))]
+    hashed = [key for key in code.SETTINGS if code.names_code(_specs(stated.get(key)))]
     return {"hashes": {key: code.fingerprint(_specs(stated.pop(key))) for key in hashed}, **stated}
 
 
 def adopted(sent: Mapping[str, Any], named: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a site trains with, where its user has `named` some code."""
     stated = Experiment.of({key: sent[key] for key in TRAINING if key in sent}).given
-    for key in CODE:
+    for key in code.SETTINGS:
         if code.names_code(_specs(stated.get(key))):
             raise InputError(f"The coordinator names code as its {key}, which is never run so.")
         if (wanted := sent["hashes"].get(key)) is None:
